@@ -168,8 +168,18 @@ mod tests {
 
     #[test]
     fn an_unquoted_number_keeps_its_spelling() {
-        let config = parse("stores.default.url = '/a'\n[[topics]]\nmatch = 1.10").unwrap();
-        assert_eq!(config.policies.rules[0].pattern.as_str(), "1.10");
+        for name in ["1.10", "2024_01", "1_0.0_1", "1E3", "0xA_b", "-0", "inf", "true"] {
+            let config = parse(&format!("stores.default.url = '/a'\n[[topics]]\nmatch = {name} # é")).unwrap();
+            assert_eq!(config.policies.rules[0].pattern.as_str(), name);
+        }
+    }
+
+    #[test]
+    fn a_number_may_have_underscores() {
+        let config =
+            parse("stores.default.url = '/a'\ncache.disk = 1_000\nupload.slots = 1_0\nprices.gib_month = 0.000_5");
+        let config = config.unwrap();
+        assert_eq!((config.cache.disk, config.upload.slots, config.prices.gib_month), (1000, 10, 0.0005));
     }
 
     #[test]

@@ -50,7 +50,7 @@ pub fn percentage(text: &str) -> Result<f64> {
 
 /// Parses a price, which is a plain number.
 pub fn price(text: &str) -> Result<f64> {
-    let price = text.parse().ok().filter(|price| (0.0..1e9).contains(price));
+    let price = text.replace('_', "").parse().ok().filter(|price| (0.0..1e9).contains(price));
     price.ok_or_else(|| Error::new(Kind::Config, format!("{text:?} should be a plain number, such as 0.023")))
 }
 
@@ -95,7 +95,7 @@ pub fn timeout(text: &str) -> Result<Duration> {
 
 /// Parses a whole number from 1 to `max`.
 pub fn count(text: &str, max: usize) -> Result<usize> {
-    let count = text.parse().ok().filter(|count| (1..=max).contains(count));
+    let count = text.replace('_', "").parse().ok().filter(|count| (1..=max).contains(count));
     count.ok_or_else(|| Error::new(Kind::Config, format!("{text:?} should be a whole number from 1 to {max}")))
 }
 

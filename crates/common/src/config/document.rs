@@ -28,7 +28,7 @@ impl Document<'_> {
         convert: impl FnOnce(Sections) -> Result<T, Mistake>,
     ) -> Result<T> {
         let mut root = DeTable::parse(self.text).map_err(|error| self.syntax_error(&error))?;
-        root.get_mut().iter_mut().for_each(|(_, value)| quote_scalars(value));
+        root.get_mut().iter_mut().for_each(|(_, value)| quote_scalars(self.text, value));
         let key_at = |span: &Range<usize>| key_in_table(root.get_ref(), span).unwrap_or_default();
         let sections = Sections::deserialize(toml::Deserializer::from(root.clone())).map_err(|error| {
             let span = error.span().unwrap_or_default();
@@ -66,17 +66,17 @@ impl Document<'_> {
     }
 }
 
-/// Replaces numbers and booleans with strings, spelled as in the file. A topic named `1.10` must not become `1.1`.
-fn quote_scalars(value: &mut Spanned<DeValue>) {
-    let text = match value.get_mut() {
-        DeValue::Integer(number) => number.to_string(),
-        DeValue::Float(number) => number.to_string(),
-        DeValue::Boolean(boolean) => boolean.to_string(),
-        DeValue::Array(items) => return items.iter_mut().for_each(quote_scalars),
-        DeValue::Table(table) => return table.iter_mut().for_each(|(_, value)| quote_scalars(value)),
-        DeValue::String(_) | DeValue::Datetime(_) => return,
-    };
-    *value.get_mut() = DeValue::String(text.into());
+/// Replaces numbers and booleans with their text in the file. A topic named `2024_01` must not become `202401`.
+fn quote_scalars<'a>(file: &'a str, value: &mut Spanned<DeValue<'a>>) {
+    let span = value.span();
+    match value.get_mut() {
+        scalar @ (DeValue::Integer(_) | DeValue::Float(_) | DeValue::Boolean(_)) => {
+            *scalar = DeValue::String(file.get(span).unwrap_or_default().into());
+        }
+        DeValue::Array(items) => items.iter_mut().for_each(|item| quote_scalars(file, item)),
+        DeValue::Table(table) => table.iter_mut().for_each(|(_, value)| quote_scalars(file, value)),
+        DeValue::String(_) | DeValue::Datetime(_) => {}
+    }
 }
 
 /// Returns the dotted name of the innermost key whose name or value is at `span`.

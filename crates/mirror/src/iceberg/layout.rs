@@ -100,7 +100,7 @@ impl TableLayout<'_> {
     fn existing_columns<'t>(&self, table: &'t Table) -> Result<SchemaDraft<'t>> {
         let mut draft = draft(table, &[]);
         // The case has to match: renaming the field `E` must not rename the column `e`.
-        for rename in self.rule.renames.iter().filter(|rename| !rename.path.starts_with("kafka_")) {
+        for rename in self.rule.renames.iter().filter(|rename| !transform::is_built_in(&rename.path)) {
             if draft.schema.field_by_name(&rename.path).is_some()
                 && draft.schema.field_by_name_case_insensitive(&rename.new_path()).is_none()
             {
@@ -149,7 +149,7 @@ impl TableLayout<'_> {
         // JSON has no time type, so a column that is partitioned by time is assumed to hold timestamps.
         let by_time = rule.partition_by.iter().flatten().filter(|part| part.is_by_time()).map(|part| &part.column);
         let by_time = by_time.filter(move |path| rule.format == Format::Json && !is_declared(path));
-        let times = rule.event_time.iter().chain(by_time).filter(|path| *path != transform::TIMESTAMP);
+        let times = rule.event_time.iter().chain(by_time).filter(|path| !transform::is_built_in(path));
         let is_event_time = |path: &str| rule.event_time.as_ref().is_some_and(|time| time.eq_ignore_ascii_case(path));
         let declared = rule.declared.iter().filter(move |declared| !is_event_time(&declared.path));
         times.map(|path| (&**path, Value::Timestamptz(1))).chain(declared.map(|it| (&*it.path, it.sample.clone())))

@@ -13,6 +13,8 @@ use crate::settings::{Format, TableRule, TimeUnit};
 pub const TIMESTAMP: &str = "kafka_timestamp";
 pub const VALUE: &str = "kafka_value";
 pub const TOMBSTONE: &str = "kafka_tombstone";
+const KAFKA_NAMES: [&str; 6] =
+    ["kafka_topic", "kafka_partition", "kafka_offset", TIMESTAMP, "kafka_key", "kafka_headers"];
 /// Kafka's timestamp of a record that has none.
 const NO_TIMESTAMP: i64 = -1;
 /// The smallest time without a configured unit that is read as milliseconds, which is in March 1973. A time in seconds
@@ -92,11 +94,15 @@ pub fn built_in_columns(format: Format) -> Fields<'static> {
     kafka_sample().into_iter().chain(more).chain(nulls_column).collect()
 }
 
+/// Returns true if the path starts with a column that the mirror adds. Query engines ignore the case of names.
+pub fn is_built_in(path: &str) -> bool {
+    let path = path.to_lowercase();
+    KAFKA_NAMES.into_iter().chain([VALUE, TOMBSTONE, RESCUED, NULLS]).any(|name| paths::below(&path, name).is_some())
+}
+
 fn with_kafka_names(values: [Value; 6], extra_capacity: usize) -> Fields {
-    const NAMES: [&str; 6] =
-        ["kafka_topic", "kafka_partition", "kafka_offset", TIMESTAMP, "kafka_key", "kafka_headers"];
-    let mut fields = Vec::with_capacity(NAMES.len() + extra_capacity);
-    fields.extend(NAMES.map(Cow::Borrowed).into_iter().zip(values));
+    let mut fields = Vec::with_capacity(KAFKA_NAMES.len() + extra_capacity);
+    fields.extend(KAFKA_NAMES.map(Cow::Borrowed).into_iter().zip(values));
     fields
 }
 
