@@ -1,7 +1,8 @@
 //! Compares the contents of a stored row with those of a record that has the same offset, timestamp and key.
 //!
 //! The row may have been written with other settings or by another release. The comparison ignores the differences
-//! that those usually cause, but a rounded value or a changed `rename` still makes a row differ from its own record.
+//! that those usually cause, but a rounded value, a changed `rename` or a changed time unit still makes a row differ
+//! from its own record.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -45,16 +46,13 @@ impl Fingerprint {
         let is_complete = row.rescued.is_empty() && !is_from_old_release;
         paths::remove(&mut row.fields, NULLS);
         let mut values = BTreeMap::new();
-        let unit_paths = paths_with_time_units(rule, schema);
-        add_values(&mut values, &unit_paths, 0, &row.fields);
+        add_values(&mut values, 0, &row.fields);
         for (pointer, value) in &row.rescued {
             let path = pointer_steps(pointer).fold(0, |parent, step| hash(parent, step.as_bytes()));
             let in_column = values.remove(&path);
-            add_values(&mut values, &unit_paths, path, value);
+            add_values(&mut values, path, value);
             if let Some((rescued, in_column)) = values.get_mut(&path).zip(in_column) {
-                let has_unit = in_column.is_time && unit_paths.contains(&path);
-                let exact = if has_unit { hash_without_unit(&value.plain()) } else { rescued.exact };
-                *rescued = ValueHashes { exact, ..in_column };
+                *rescued = ValueHashes { exact: rescued.exact, ..in_column };
             }
         }
         let entry = |(path, value): (u32, ValueHashes)| {
@@ -102,22 +100,9 @@ fn hash(seed: u32, bytes: &[u8]) -> u32 {
     XxHash3_128::oneshot_with_seed(seed.into(), bytes) as u32
 }
 
-/// Returns the hashes of the paths whose time unit comes from the rule. A row may have been written with another unit.
-fn paths_with_time_units(rule: &TableRule, schema: &Schema) -> Vec<u32> {
-    let declared = rule.declared.iter().filter(|it| it.unit.is_some()).map(|it| &it.path);
-    let columns = declared.chain(&rule.event_time).filter_map(|path| schema.field_by_name_case_insensitive(path));
-    let names = columns.filter_map(|column| schema.name_by_field_id(column.id));
-    names.map(|name| name.split('.').fold(0, |parent, step| hash(parent, step.as_bytes()))).collect()
-}
-
-/// Hashes a count of time so that its unit does not matter. Units differ by factors of 1,000.
-fn hash_without_unit(count: &str) -> u32 {
-    hash(0, count.trim_end_matches("000").as_bytes())
-}
-
 /// Adds the hash of each scalar in `value`, in a form that a change of its column's type does not affect.
-fn add_values(values: &mut BTreeMap<u32, ValueHashes>, unit_paths: &[u32], path: u32, value: &Value) {
-    let mut add = |name: &str, inner: &Value| add_values(values, unit_paths, hash(path, name.as_bytes()), inner);
+fn add_values(values: &mut BTreeMap<u32, ValueHashes>, path: u32, value: &Value) {
+    let mut add = |name: &str, inner: &Value| add_values(values, hash(path, name.as_bytes()), inner);
     let text = match value {
         Value::Null => return,
         Value::Struct(fields) => return fields.iter().for_each(|(name, inner)| add(name, inner)),
@@ -133,11 +118,7 @@ fn add_values(values: &mut BTreeMap<u32, ValueHashes>, unit_paths: &[u32], path:
     };
     let is_time = matches!(value, Value::Timestamp(_) | Value::Timestamptz(_));
     // The seed keeps a time's microseconds from matching a rescued count in another unit.
-    let exact = if is_time && unit_paths.contains(&path) {
-        hash_without_unit(&text)
-    } else {
-        hash(is_time.into(), text.as_bytes())
-    };
+    let exact = hash(is_time.into(), text.as_bytes());
     values.insert(path, ValueHashes { is_time, exact, nearest: exact });
 }
 
@@ -157,6 +138,13 @@ impl<'a> Fingerprinter<'a> {
         sink::paths_that_parse_text(rule).iter().for_each(|paths| columns.parse_text_only_in(&schema, paths));
         let decoder = sink::decoder(input, table, rule);
         Ok(Self { rule: TableRule { filter: None, ..rule.clone() }, decoder, schema, columns })
+    }
+
+    /// Returns true if the rule's filter leaves the record out of the table.
+    pub fn is_filtered_out(&mut self, rule: &TableRule, id: &PartitionId, record: &Record) -> Result<bool> {
+        self.decoder.begin(&id.topic);
+        self.decoder.prepare(record)?;
+        Ok(matches!(sink::row(rule, &self.decoder, id, record, usize::MAX, &mut |_| {}), Ok(None)))
     }
 
     /// Returns `None` for a bad record.

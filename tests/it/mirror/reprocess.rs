@@ -577,8 +577,10 @@ async fn a_lost_record_keeps_its_row_when_its_replacement_has_the_same_timestamp
     let lost = [r#"{"qty": "c", "n": 4}"#, r#"{"qty": 5}"#];
     let replacements = [r#"{"qty": "c", "n": 7}"#, r#"{"qty": 5, "at": 1790000000}"#];
     let fixture = mirrored_with_replacements(&lost, &replacements).await;
+    // With another unit, the replacement's row cannot be told from that of a lost record with another time.
+    run(&fixture, "rebuild", "schema.at = 'timestamptz(s)'").await.exited(1, &["rows at offsets", "of orders-0"]);
     for command in ["retry", "rebuild", "rebuild"] {
-        run(&fixture, command, "schema.at = 'timestamptz(s)'").await.succeeded();
+        run(&fixture, command, "schema.at = 'timestamptz(ms)'").await.succeeded();
         let mut rows = fixture.table("orders").rows("kafka_offset qty n").await;
         rows.sort();
         assert_eq!(rows.join(" ").replace("|null", ""), "0|1 1|4 1|7 2|5 2|5");
@@ -603,9 +605,11 @@ async fn reprocessing_refuses_a_lost_row_whose_replacement_has_the_same_timestam
 #[tokio::test]
 async fn a_lost_record_keeps_its_row_when_its_replacements_time_differs_by_a_power_of_ten() {
     let lost = [r#"{"qty": 2, "at": 1790000000000}"#];
-    let fixture = mirrored_with_replacements(&lost, &[r#"{"qty": 2, "at": 179000000000}"#]).await;
-    assert_eq!(counts(&run(&fixture, "rebuild", "schema.at = 'timestamptz(ms)'").await.succeeded()), [2, 1, 0, 0]);
-    fixture.table("orders").assert_offsets([0, 1, 1]).await;
+    for replacement in [r#"{"qty": 2, "at": 179000000000}"#, r#"{"qty": 2, "at": 1790000000}"#] {
+        let fixture = mirrored_with_replacements(&lost, &[replacement]).await;
+        assert_eq!(counts(&run(&fixture, "rebuild", "schema.at = 'timestamptz(ms)'").await.succeeded()), [2, 1, 0, 0]);
+        fixture.table("orders").assert_offsets([0, 1, 1]).await;
+    }
 }
 
 #[tokio::test]

@@ -122,9 +122,22 @@ async fn decoded_rows_and_dead_letter_rows_are_compared_with_a_restored_topic() 
 }
 
 #[tokio::test]
-async fn a_restored_topic_does_not_bring_back_a_row_that_another_engine_deleted() {
+async fn a_record_whose_time_differs_by_a_factor_of_1000_gets_a_row() {
+    let rule = format!("{JSON}\nschema.at = 'timestamptz(ms)'");
     let fixture = MirrorFixture::new().await;
-    let [mut original, mut restored] = [(); 2].map(|()| Log::new("orders"));
+    let mut original = Log::new("orders");
+    fixture.add_values(&mut original, [r#"{"at": 1790000000}"#; 2]).await;
+    fixture.mirror(&rule, &[]).await;
+    fixture.sidecar.trim(&original, 2).await.unwrap();
+    fixture.add_values(&mut Log::new("orders"), [r#"{"at": 1790000000}"#, r#"{"at": 1790000000000}"#]).await;
+    fixture.mirror(&rule, &[]).await;
+    fixture.table("orders").assert_offsets([0, 1, 1]).await;
+}
+
+/// Mirrors six records, deletes the rows at offsets 2 and 3 as another engine would, and trims the first four records.
+async fn with_deleted_rows() -> (MirrorFixture, Log) {
+    let fixture = MirrorFixture::new().await;
+    let mut original = Log::new("orders");
     for _ in 0..2 {
         fixture.add(&mut original, 2).await;
         fixture.mirror("", &["orders"]).await;
@@ -134,14 +147,74 @@ async fn a_restored_topic_does_not_bring_back_a_row_that_another_engine_deleted(
     fixture.add(&mut original, 2).await;
     fixture.mirror("", &["orders"]).await;
     fixture.sidecar.trim(&original, 4).await.unwrap();
-    fixture.add(&mut restored, 7).await;
-    fixture.mirror("", &["orders"]).await;
-    fixture.table("orders").assert_offsets([0, 1, 4, 5, 6]).await;
+    (fixture, original)
+}
 
-    // Without any earlier archive, a deleted record cannot be told from a new one.
-    for log in [&original, &restored] {
-        fixture.sidecar.trim(log, log.end).await.unwrap();
+/// Archives seven records under a new topic id. Those at offsets 3 and 6 are new, and the others are restored.
+async fn restore_with_a_new_record(fixture: &MirrorFixture) {
+    let mut restored = Log::new("orders");
+    let mut records = restored.next_records(7);
+    records[3].key = Some("new".into());
+    fixture.sidecar.roll(restored.push(Format::PLAIN, &records), 0..7).await.unwrap();
+}
+
+fn expire_old_snapshots(fixture: &MirrorFixture) {
+    let table = fixture.table("orders").0;
+    let ids = table.snapshots().map(|snapshot| snapshot.snapshot_id());
+    let old: Vec<i64> = ids.filter(|id| Some(*id) != table.current_snapshot_id()).collect();
+    fixture.alter("orders", |table| Ok(table.remove_snapshots(&old)));
+}
+
+#[tokio::test]
+async fn a_restored_topic_brings_back_no_deleted_row_but_a_new_record_at_its_offset_gets_one() {
+    let (fixture, _) = with_deleted_rows().await;
+    restore_with_a_new_record(&fixture).await;
+    fixture.mirror("", &["orders"]).await;
+    fixture.table("orders").assert_offsets([0, 1, 3, 4, 5, 6]).await;
+    assert_eq!(fixture.table("orders").rows("kafka_key").await[2], hex("new"));
+}
+
+#[tokio::test]
+async fn a_record_at_a_deleted_rows_offset_stops_its_partition_if_that_rows_snapshots_have_expired() {
+    for adds_them in [true, false] {
+        let (fixture, _) = with_deleted_rows().await;
+        expire_old_snapshots(&fixture);
+        restore_with_a_new_record(&fixture).await;
+        fixture.try_mirror("", &["orders"]).await.exited(1, &["offset 2", "--discard-edits", "--skip-gaps"]);
+        fixture.table("orders").assert_offsets([0, 1, 4, 5]).await;
+        if adds_them {
+            fixture.node("").run(&["rebuild", "orders", "--discard-edits"]).await.succeeded();
+            fixture.mirror("", &["orders"]).await;
+            fixture.table("orders").assert_offsets(0..7).await;
+        } else {
+            fixture.mirror("", &["orders", "--skip-gaps"]).await;
+            fixture.table("orders").assert_offsets([0, 1, 4, 5, 6]).await;
+        }
     }
+}
+
+#[tokio::test]
+async fn a_record_that_the_filter_leaves_out_is_not_mistaken_for_a_deleted_row() {
+    let rule = format!("{JSON}\nfilter = 'a > 0'");
+    let values = [r#"{"a": 1}"#, r#"{"a": 0}"#, r#"{"a": 2}"#];
+    let fixture = MirrorFixture::new().await;
+    let mut original = Log::new("orders");
+    fixture.add_values(&mut original, values[..2].iter().copied()).await;
+    fixture.add_values(&mut original, [values[2]]).await;
+    fixture.mirror(&rule, &[]).await;
+    let current = fixture.table("orders").0.current_snapshot_id().unwrap();
+    fixture.add_foreign_snapshot("orders", 7, Operation::Delete, current);
+    fixture.sidecar.trim(&original, 2).await.unwrap();
+    fixture.add_values(&mut Log::new("orders"), values).await;
+    fixture.mirror(&rule, &[]).await;
+    fixture.table("orders").assert_offsets([0, 2]).await;
+}
+
+#[tokio::test]
+async fn without_any_earlier_archive_or_snapshot_the_mirror_warns_that_deleted_rows_may_come_back() {
+    let (fixture, original) = with_deleted_rows().await;
+    expire_old_snapshots(&fixture);
+    fixture.sidecar.trim(&original, original.end).await.unwrap();
     fixture.add(&mut Log::new("orders"), 3).await;
     fixture.try_mirror("", &["orders"]).await.exited(0, &["from offset 2", "repeat those deletes"]);
 }

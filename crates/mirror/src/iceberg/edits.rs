@@ -5,7 +5,7 @@
 
 use coldlog_common::error::{Result, bail};
 use coldlog_format::kafka::Offset;
-use iceberg::spec::Operation;
+use iceberg::spec::{Operation, Snapshot};
 use serde::{Deserialize, Serialize};
 
 use super::{progress::progress_in, table::Table};
@@ -44,6 +44,11 @@ struct StoredEdits {
     edits: Edits,
 }
 
+/// Returns true if another engine updated or deleted rows in this snapshot.
+pub fn is_edit(snapshot: &Snapshot) -> bool {
+    progress_in(snapshot).is_none() && matches!(snapshot.summary().operation, Operation::Overwrite | Operation::Delete)
+}
+
 impl Edits {
     /// Combines the last stored state with the snapshots that were added after it.
     pub fn of(table: &Table) -> Self {
@@ -56,8 +61,7 @@ impl Edits {
             {
                 return Self { snapshot: last_edit.or(edits.snapshot), ..edits };
             }
-            if progress_in(snapshot).is_none() && matches!(summary.operation, Operation::Overwrite | Operation::Delete)
-            {
+            if is_edit(snapshot) {
                 last_edit.get_or_insert(snapshot.snapshot_id());
             }
             oldest = snapshot.sequence_number();

@@ -30,7 +30,7 @@ pub enum DuplicateStatus {
     Unique,
     /// An earlier topic has the same record at the same offset.
     Duplicate,
-    /// The earlier record is no longer archived, but the table has a row that matches this one, or may have had one.
+    /// The earlier record is no longer archived, but the table has or had a row that matches this one.
     ProbableDuplicate,
 }
 
@@ -38,6 +38,7 @@ pub enum DuplicateStatus {
 pub struct DuplicateDetector<'a> {
     originals: Originals<'a>,
     rows: EarlierRows<'a>,
+    skips_gaps: bool,
 }
 
 impl<'a> DuplicateDetector<'a> {
@@ -55,13 +56,27 @@ impl<'a> DuplicateDetector<'a> {
         Some(Self {
             originals: Originals::of(input.source, namesakes.iter().copied(), current, rule.allows_plaintext),
             rows: EarlierRows::new(input, table, rule, current, mirrored),
+            skips_gaps: input.options.skip_gaps,
         })
     }
 
+    /// Fails if nothing is left to show whether the record is new or repeats a row that another engine deleted.
     pub fn classify(&mut self, table: &Table, record: &Record) -> Result<DuplicateStatus> {
         Ok(match self.originals.compare(record)? {
             Comparison::Same => DuplicateStatus::Duplicate,
-            Comparison::Gone if self.rows.may_have_been_deleted(table, record)? => DuplicateStatus::ProbableDuplicate,
+            Comparison::Gone if self.rows.may_have_been_deleted(table, record)? => {
+                if !self.skips_gaps {
+                    bail!(
+                        Refused,
+                        "the record at offset {} may be new, or may repeat a row that another engine deleted, and \
+                         neither the earlier topic's archive nor the table's snapshots go back far enough to tell. To \
+                         add such records, run `coldlog rebuild --discard-edits`, and repeat your deletes once the \
+                         mirror has caught up. To skip them, pass --skip-gaps.",
+                        record.offset
+                    );
+                }
+                DuplicateStatus::ProbableDuplicate
+            }
             Comparison::Gone | Comparison::NotArchived if self.rows.has(table, record)? => {
                 DuplicateStatus::ProbableDuplicate
             }

@@ -1,10 +1,13 @@
 //! Looks for a record among the rows that a table has from the earlier topics of its name.
 
-use std::ops::{Range, RangeInclusive};
+use std::{
+    collections::HashSet,
+    ops::{Range, RangeInclusive},
+};
 
 use coldlog_common::error::Result;
 use coldlog_format::kafka::{Offset, PartitionId, records::Record};
-use iceberg::spec::ManifestContentType;
+use iceberg::spec::{ManifestContentType, Snapshot};
 use rusqlite::Connection;
 
 use crate::{
@@ -12,7 +15,7 @@ use crate::{
     dead_letter::bad_records,
     fingerprint::{Fingerprint, Fingerprinter, has_changed_columns, has_lost_fields},
     iceberg::{
-        edits::Edits,
+        edits::{Edits, is_edit},
         identity,
         identity::{Identities, Identity},
         progress::progress_in,
@@ -30,7 +33,7 @@ const CREATE_TABLE: &str = "
     CREATE INDEX by_offset ON stored (offset)";
 
 /// A lookup of the rows that a table and its dead-letter table have from earlier topics, which loads one window of
-/// offsets at a time.
+/// offsets at a time. It includes the rows that another engine has deleted, while a snapshot still has them.
 pub struct EarlierRows<'a> {
     input: RecordInput<'a>,
     rule: &'a TableRule,
@@ -94,14 +97,18 @@ impl<'a> EarlierRows<'a> {
         record.timestamp <= self.known_since_ms && self.mirrored.iter().any(|range| range.contains(&record.offset))
     }
 
-    /// Returns true if another engine has edited the table, and no row is left at the record's offset.
+    /// Returns true if another engine has edited the table, no row is known at the record's offset, and the record
+    /// would get one.
     pub fn may_have_been_deleted(&mut self, table: &Table, record: &Record) -> Result<bool> {
         if self.edits.snapshot.is_none() || !self.may_be_copy(record) {
             return Ok(false);
         }
+        let id = self.id.clone();
+        let rule = self.rule;
         let window = self.load(table, record.offset, None)?;
         let mut query = window.index.prepare_cached("SELECT 1 FROM stored WHERE offset = ?1").map_err(index_error)?;
-        Ok(!query.exists([record.offset.0]).map_err(index_error)?)
+        let has_row = query.exists([record.offset.0]).map_err(index_error)?;
+        Ok(!has_row && !window.fingerprinter.is_filtered_out(rule, &id, record)?)
     }
 
     /// Returns true if a row has the record's offset, timestamp and key, and nothing shows that its contents differ.
@@ -162,15 +169,23 @@ impl<'a> EarlierRows<'a> {
         let offsets = start..start.saturating_add(WINDOW);
         let dead_letter_table = Table::load(&main.lakehouse, &main.name.dead_letter_table())?;
         let mut unread = Vec::new();
+        let mut seen_paths = HashSet::new();
         for table in dead_letter_table.iter().chain([main]) {
-            for listed in table.current_manifests()?.iter().filter(|it| it.content == ManifestContentType::Data) {
-                let candidates = table.live_files(listed)?.into_iter().map(|file| Candidate {
-                    offsets: identity::offset_bounds(table, &file),
-                    micros: identity::bounds(table, &file, "kafka_timestamp"),
-                    file: StoredFile::of(&file),
-                    has_dead_letters: table.name != main.name,
-                });
-                unread.extend(candidates.filter(|it| *it.offsets.end() >= start && *it.offsets.start() < offsets.end));
+            for snapshot in self.snapshots_to_search(table) {
+                for listed in table.manifests_of(snapshot)? {
+                    if listed.content != ManifestContentType::Data || !seen_paths.insert(listed.manifest_path.clone()) {
+                        continue;
+                    }
+                    let candidates = table.live_files(&listed)?.into_iter().map(|file| Candidate {
+                        offsets: identity::offset_bounds(table, &file),
+                        micros: identity::bounds(table, &file, "kafka_timestamp"),
+                        file: StoredFile::of(&file),
+                        has_dead_letters: table.name != main.name,
+                    });
+                    let in_window =
+                        candidates.filter(|it| *it.offsets.end() >= start && *it.offsets.start() < offsets.end);
+                    unread.extend(in_window.filter(|it| seen_paths.insert(it.file.path.clone())));
+                }
             }
         }
         Ok(Window {
@@ -182,6 +197,13 @@ impl<'a> EarlierRows<'a> {
             has_lost_fields: has_lost_fields(main),
             has_changed_columns: has_changed_columns(main),
         })
+    }
+
+    /// Returns the current snapshot, and the one before each of another engine's edits unless those were discarded.
+    fn snapshots_to_search<'t>(&self, table: &'t Table) -> Vec<&'t Snapshot> {
+        let with_parents = table.ancestry().zip(table.ancestry().skip(1));
+        let edited = with_parents.filter(|(child, _)| self.edits.snapshot.is_some() && is_edit(child));
+        table.ancestry().take(1).chain(edited.map(|(_, parent)| parent)).collect()
     }
 
     pub fn release(&mut self) {
