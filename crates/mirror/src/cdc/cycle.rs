@@ -7,7 +7,7 @@ use std::{
 };
 
 use coldlog_common::{
-    error::{Context, Result},
+    error::{Context, Error, Kind, Result, bail},
     runtime,
 };
 use coldlog_core::control::ControlState;
@@ -111,6 +111,21 @@ impl DatabaseSession {
             row_counts: RowCounts::default(),
         }
     }
+
+    /// Fails if a current-state table is behind its change log.
+    fn require_applied(&self) -> Result<()> {
+        for pair in &self.tables.pairs {
+            if pair.unapplied()? > 0 {
+                bail!(
+                    Deferred,
+                    "{} is behind its change log, because the mirror waits for the events that bring all tables to the \
+                     same transaction; run it again once Debezium has sent them",
+                    pair.state.name
+                );
+            }
+        }
+        Ok(())
+    }
 }
 
 /// Discards scanned events that an unclean leader election has replaced. Fails if they are already in a change log,
@@ -176,6 +191,9 @@ impl DatabaseCycle<'_> {
         let mut progress = Progress::default();
         session.partitions.iter().for_each(|partition| progress.set(&partition.extent.id, partition.start.to_stored()));
         let is_complete = is_complete && !session.is_stale;
+        if input.options.once && is_complete && !is_paused && self.failures.is_empty() {
+            self.failures.extend(session.require_applied().at(Stage::Write).err());
+        }
         if !session.is_stale
             && (input.options.once && is_complete
                 || session.last_maintenance.elapsed() >= self.interval * MAINTENANCE_PERIOD_IN_INTERVALS)
@@ -479,11 +497,16 @@ impl DatabaseCycle<'_> {
     /// Reports why the cut could not go further.
     fn report_stall(&mut self, cut: &Cut, logs: &[LogCheckpoint]) {
         let cut_planner = self.cut_planner(logs, false);
-        let errors = cut_planner.stall_errors(cut, self.database);
+        let mut errors = cut_planner.stall_errors(cut, self.database);
         if let Some((message, _)) =
             cut_planner.wait_reason(cut, self.database).filter(|_| errors.is_empty() && self.input.options.once)
         {
-            tracing::warn!("{}: {message}", self.plan.name);
+            // A busy database always has an unfinished transaction, but a table that awaits a snapshot is out of date.
+            if cut_planner.snapshots().is_empty() {
+                tracing::warn!("{}: {message}", self.plan.name);
+            } else {
+                errors.push(Error::new(Kind::Deferred, message));
+            }
         }
         self.failures.extend(errors.into_iter().map(|error| Failure { stage: Stage::Decode, error }));
     }

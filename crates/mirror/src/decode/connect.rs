@@ -87,7 +87,11 @@ impl ConnectType {
         let Some(read) = self.interpret(&value) else { return Value::inexact(Value::Null, value) };
         let is_exact = match (self, &read, &value) {
             // As nanoseconds, these would pass for times in 1677 and 2262.
-            (Self::Timestamp(_), ..) if value.as_long().is_some_and(|it| extreme_times::INFINITE_COUNTS.contains(&it)) => false,
+            (Self::Timestamp(_), ..)
+                if value.as_long().is_some_and(|it| extreme_times::INFINITE_COUNTS.contains(&it)) =>
+            {
+                false
+            }
             (Self::Time(unit_exponent) | Self::Timestamp(unit_exponent), ..) => {
                 is_same_time(&value, unit_exponent, &read)
             }
@@ -155,7 +159,9 @@ pub fn resolve_inexact(value: &mut Value) -> Result<()> {
         }
         Value::List(items) => items.iter_mut().try_for_each(resolve_inexact)?,
         Value::Map(pairs) => pairs.iter_mut().try_for_each(|(_, item)| resolve_inexact(item))?,
-        Value::Struct(fields) => fields.iter_mut().try_for_each(|(name, field)| resolve_inexact(field).context(name))?,
+        Value::Struct(fields) => {
+            fields.iter_mut().try_for_each(|(name, field)| resolve_inexact(field).context(name))?
+        }
         Value::Branch(inner) => resolve_inexact(inner)?,
         _ => {}
     }

@@ -370,7 +370,11 @@ impl Column {
                 lengths.push(fields.len());
             }
             // Without a rescue column, a date or timestamp outside the years 1 to 9999 has nowhere else to go.
-            (Value::Date(days), ColumnData::Int(values), Type::Primitive(PrimitiveType::Date)) if push.rescued.is_none() => values.push(*days),
+            (Value::Date(days), ColumnData::Int(values), Type::Primitive(PrimitiveType::Date))
+                if push.rescued.is_none() =>
+            {
+                values.push(*days)
+            }
             (
                 Value::Timestamp(micros) | Value::Timestamptz(micros),
                 ColumnData::Long(values),

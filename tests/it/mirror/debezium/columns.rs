@@ -15,14 +15,14 @@ async fn values_keep_their_types() {
     let id = "00000000-0000-0000-0000-00000000000";
     cdc.source.commit(&format!("put t {id}1 /w== AQA= 1 1500 2024-02-29T10:00:00.5Z 1 0.5 AP8= [1,null]"));
     cdc.source
-        .commit(&format!("put t {id}2 null null 2146033979 -9223372036832400000 infinity 86400000000 NaN null null"));
+        .commit(&format!("put t {id}2 null null 3663382 316516204800000 -0043-03-15T00:00:00Z null NaN null null"));
     cdc.try_mirror().await.succeeded();
     let types =
         "b:binary d:date f:double id:uuid l.element:long ms:timestamp n:decimal(9,2) t:time wide:string z:timestamptz";
     assert_eq!(cdc.fixture.table("t").columns(), types);
     let rows = [
         "-0.01|2.56|1970-01-02|1970-01-01T00:00:01.500|2024-02-29T10:00:00.500Z|00:00:00.000001|0.5|00ff|[1, null]",
-        "null|null|9999-12-31|0001-01-01T00:00:00|9999-12-31T23:59:59.999999Z|23:59:59.999999|NaN|null|null",
+        "null|null|+12000-01-01|+12000-01-01T00:00:00|-0043-03-15T00:00:00Z|null|NaN|null|null",
     ];
     assert_eq!(cdc.rows("t", "n wide d ms z t f b l").await, rows);
 }

@@ -3,6 +3,7 @@
 mod catalogs;
 mod columns;
 mod commits;
+mod extreme_times;
 mod rejected_input;
 mod restored_topics;
 mod snapshots;

@@ -20,11 +20,11 @@ async fn a_new_snapshot_removes_rows_that_were_deleted_without_an_event() {
     cdc.source.commit("put a 4 x; put b 2 x").apply_without_events("delete a 1; delete a 4; truncate b; put c 1 z");
     // The first two snapshots are interrupted: one inside a table, and one between two tables.
     cdc.source.snapshot_until(1).snapshot_until(2);
-    cdc.try_mirror().await.succeeded();
+    cdc.try_mirror().await.exited(1, &["waits for the rest of the snapshot"]);
     assert_eq!(cdc.rows("a", "id").await, ["1", "2", "3", "4"]);
     cdc.source.snapshot().commit("put a 7 x");
     // The archive alone cannot tell an empty table from one whose rows are yet to come.
-    cdc.try_mirror().await.exited(0, &["waits for the rest of the snapshot", "--brokers"]);
+    cdc.try_mirror().await.exited(1, &["waits for the rest of the snapshot", "--brokers"]);
     cdc.flags.push("--skip-gaps");
     cdc.mirror().await;
     assert_eq!(cdc.changes("b", "cdc_op id").await, ["r|1", "c|2", "t|null"]);
@@ -37,7 +37,7 @@ async fn a_snapshot_that_is_ahead_of_the_stream_is_applied_once_the_stream_catch
     let ahead = ["put a 1 p; put c 1 p", "delete a 2; put a 5 p; put c 2 p"];
     cdc.source.apply_without_events("delete a 3").snapshot_ahead("a", &ahead).commit(ahead[0]).commit(ahead[1]);
     cdc.source.archive_some(&cdc.fixture, |topic, pending| if topic == "bank.transaction" { 2 } else { pending }).await;
-    cdc.run().await.succeeded();
+    cdc.run().await.exited(1, &["the mirror waits"]);
     assert_eq!(cdc.rows("a", "id v").await, ["1|y", "2|x", "3|x"]);
     cdc.mirror().await;
     cdc.assert_history().await;
@@ -119,7 +119,7 @@ async fn snapshot_rows_that_are_archived_late_are_not_lost_or_mistaken_for_an_em
     cdc.mirror().await;
     cdc.source.apply_without_events("put a 3 x").snapshot();
     cdc.source.archive_some(&cdc.fixture, |topic, pending| if topic.ends_with(".a") { 0 } else { pending }).await;
-    cdc.run().await.succeeded();
+    cdc.run().await.exited(1, &["waits for the rest of the snapshot"]);
     assert_eq!(cdc.rows("a", "id").await, ["1", "2"]);
     cdc.mirror().await;
 }
@@ -128,7 +128,7 @@ async fn snapshot_rows_that_are_archived_late_are_not_lost_or_mistaken_for_an_em
 async fn an_incomplete_first_snapshot_is_not_committed() {
     let mut cdc = CdcFixture::new(1, &TABLES).await;
     cdc.source.apply_without_events("put a 1 x; put a 2 x; put b 1 x").snapshot_until(2);
-    cdc.try_mirror().await.exited(0, &["waits for the rest of the snapshot"]);
+    cdc.try_mirror().await.exited(1, &["waits for the rest of the snapshot"]);
     assert_eq!(cdc.fixture.table("a_changes").total("records"), 0);
     cdc.source.snapshot();
     cdc.mirror().await;
