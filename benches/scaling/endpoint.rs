@@ -8,8 +8,9 @@ use std::{
 use coldlog::v1::Partition;
 use futures::future::join_all;
 use kafka_protocol::messages::{
-    ListOffsetsRequest, TopicName,
+    ListOffsetsRequest, MetadataRequest, TopicName,
     list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic},
+    metadata_request::MetadataRequestTopic,
 };
 
 use crate::{
@@ -21,7 +22,7 @@ use crate::{
         archive::Archive,
         kafka::{batch::Format, codec::Codec, log::Log, log_dir::write_partition},
         process::Running,
-        replay::LATEST,
+        replay::{LATEST, fetch_request},
     },
     workload::{RECORDS_PER_SEGMENT, write_topic},
 };
@@ -34,6 +35,8 @@ const CACHE_MIB: usize = 256;
 const REPLIES_MIB: usize = CACHE_MIB / 4;
 /// The blocks and batches that lookups by time may hold.
 const LOOKUPS_MIB: usize = 48;
+/// The memory for requests and their responses.
+const REQUESTS_MIB: usize = 128;
 /// The allowance for the program itself and its allocator, which no budget covers.
 const PROCESS_MIB: usize = 64;
 
@@ -45,7 +48,7 @@ pub async fn growth() -> Vec<Target> {
     targets
 }
 
-/// Measures the endpoint's peak memory with very large batches.
+/// Measures the endpoint's peak memory with very large batches and requests.
 pub async fn memory() -> Vec<Target> {
     let expanded = scaled(400 * MIB);
     let archive = with_large_batches(16, Codec::Zstd, expanded).await;
@@ -62,7 +65,23 @@ pub async fn memory() -> Vec<Target> {
     let name = format!("8 consumers of 4 partitions, each with a batch of {} MiB", size / MIB);
     let fetches = (name, peak_mib(&endpoint), PROCESS_MIB + CACHE_MIB + REPLIES_MIB.max(size / MIB));
 
-    let results = [lookup, fetches];
+    let archive = with_topic(1, 1).await;
+    let endpoint = archive.node().replay(&[]).await;
+    let mut fetch = fetch_request(TOPIC, &[RECORDS_PER_SEGMENT], MIB).with_min_bytes(1).with_max_wait_ms(500);
+    fetch.topics[0].partitions = vec![fetch.topics[0].partitions[0].clone(); 60_000];
+    // The names are invalid, so that they cause no listings.
+    let topic = |number| MetadataRequestTopic::default().with_name(Some(TopicName(format!("?{number}").into())));
+    let metadata = MetadataRequest::default().with_topics(Some((0..240_000).map(topic).collect()));
+    let call = async |_| {
+        let mut client = endpoint.connect().await;
+        client.call(&fetch, 4).await;
+        client.call(&metadata, 8).await;
+    };
+    join_all((0..24).map(call)).await;
+    let name = "24 clients whose requests name 60,000 partitions and 240,000 topics".to_owned();
+    let requests = (name, peak_mib(&endpoint), PROCESS_MIB + REQUESTS_MIB);
+
+    let results = [lookup, fetches, requests];
     let rows = results.iter().map(|(name, peak, budget)| [name.clone(), peak.to_string(), budget.to_string()]);
     print_table(["Work", "Peak memory, MiB", "Budget, MiB"], 1, rows.collect::<Vec<_>>());
     results.map(|(name, peak, budget)| (peak <= budget, format!("{name} takes at most {budget} MiB: {peak}"))).into()

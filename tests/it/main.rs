@@ -54,6 +54,7 @@ mod record_times;
 mod reload;
 mod replay_access;
 mod replay_fetch;
+mod replay_elections;
 mod replay_groups;
 mod replay_limits;
 mod replay_offsets;

@@ -118,3 +118,20 @@ async fn a_client_that_reads_no_replies_cannot_exhaust_the_memory_budget() {
     endpoint.await_refusals("limit", 1).await;
     endpoint.await_metric("coldlog_replay_buffered_bytes{kind=\"replies\"}", 0.0).await;
 }
+
+#[tokio::test]
+async fn large_fetches_that_wait_for_records_give_up_their_memory_to_other_requests() {
+    let archive = Archive::directory().await;
+    archive.seed(&[Log::with_records("orders", 10).segment(0..10)]).await;
+    let endpoint = archive.node().replay(&[]).await;
+    let mut request = fetch_request("orders", &[10], MIB).with_min_bytes(1).with_max_wait_ms(60_000);
+    request.topics[0].partitions = vec![request.topics[0].partitions[0].clone(); 35_000];
+    let mut waiting = [endpoint.connect().await, endpoint.connect().await];
+    for client in &mut waiting {
+        client.send(&frame(&request, 11)).await;
+    }
+    let reserved = async || endpoint.metric("coldlog_replay_buffered_bytes{kind=\"requests\"}").await as usize;
+    until("the decoded size to be reserved", async || reserved().await > 90 * MIB).await;
+    // This fetch fits only after another has ended, which would otherwise be later than the limit on a frame's time.
+    assert_eq!(endpoint.connect().await.fetch_with(request.with_max_wait_ms(0)).await.len(), 35_000);
+}

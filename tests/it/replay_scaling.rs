@@ -113,26 +113,6 @@ async fn an_idle_consumer_lists_only_what_has_changed() {
 }
 
 #[tokio::test]
-async fn a_waiting_consumer_learns_of_an_election_even_if_the_new_log_has_passed_its_offset() {
-    let archive = Archive::directory().await;
-    let mut winner = Log::with_records("orders", 80);
-    archive.seed([&winner.clone().append(20).segment(0..100)]).await;
-    let endpoint = archive.node().replay(&[]).await;
-    let mut client = endpoint.connect().await;
-    client.poll_until("orders", &mut [0], &[100]).await;
-    assert_eq!(client.poll("orders", &mut [100]).await, 0);
-
-    archive.seed([&winner.elect().append(40).segment(0..120)]).await;
-    until("the error", async || {
-        let reply = client.fetch_with(fetch_request("orders", &[100], MIB)).await;
-        assert!(batches(&reply[0]).is_empty());
-        reply[0].error_code == OffsetOutOfRange.code()
-    })
-    .await;
-    client.poll_until("orders", &mut [80], &[120]).await;
-}
-
-#[tokio::test]
 async fn segments_of_a_writer_that_sends_no_notifications_are_delivered() {
     const PARTITIONS: usize = 200;
     let archive = Archive::directory().await;

@@ -20,22 +20,23 @@ use crate::{
     dispatch::{Dispatcher, Session},
     login::Login,
     metrics::{RefusalCause, ReplayMetrics},
-    requests::{Request, api_versions},
+    requests::{Request, api_versions, memory_needed},
     wire::Reply,
 };
 
 /// The largest frame after a login. It is four times a producer's default request limit, so that a producer gets an
 /// error response and not a closed socket.
 const MAX_FRAME_BYTES: usize = 4 << 20;
-/// The largest frame that is allowed before a login. Frames up to this size bypass the memory budget, because the
-/// connection limit already bounds their total.
-const SMALL_FRAME_BYTES: usize = 16 << 10;
+/// The largest frame that is allowed before a login.
+const MAX_LOGIN_FRAME_BYTES: usize = 16 << 10;
+/// Requests that need up to this much memory bypass the budget, because the connection limit bounds their total.
+const SMALL_REQUEST_BYTES: usize = 64 << 10;
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the rest of a frame may take after its length prefix, including any wait for memory.
 const FRAME_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a connection may be idle. This is a broker's default; clients close an idle connection after nine minutes.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
-/// How long a client may leave a reply unread while other fetches wait for the memory that the reply holds. After this
+/// How long a client may leave a reply unread while other requests wait for the memory that the reply holds. After this
 /// time the connection is closed. A consumer reads its socket only while it polls, so a slow consumer has to reconnect
 /// and fetch again.
 const CONTENDED_WRITE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -48,8 +49,8 @@ pub struct ConnectionServer {
     pub current_config: Box<dyn Fn() -> Arc<Config> + Send + Sync>,
     pub allows_anonymous: bool,
     pub dispatcher: Dispatcher,
-    /// The budget for requests that are larger than `SMALL_FRAME_BYTES`.
-    pub request_memory: MemoryBudget,
+    /// The budget for requests that need more than `SMALL_REQUEST_BYTES`, and for their responses.
+    pub request_memory: Arc<MemoryBudget>,
     /// The budget for the record batches in fetch replies.
     pub reply_memory: Arc<MemoryBudget>,
     pub metrics: Arc<ReplayMetrics>,
@@ -79,7 +80,7 @@ impl ConnectionServer {
         stream.set_nodelay(true)?;
         let config = (self.current_config)();
         let Some(tls) = &config.access.tls else {
-            return self.serve_requests(stream, Login::plaintext(), Session::new(peer), slot).await;
+            return self.serve_requests(stream, Login::plaintext(), self.dispatcher.new_session(peer), slot).await;
         };
         let handshake = async {
             let mut first = [0];
@@ -94,7 +95,7 @@ impl ConnectionServer {
                 .map_err(|error| Error::new(Kind::Denied, format!("the TLS handshake failed: {error}")))
         };
         let (stream, certificate) = with_timeout(LOGIN_TIMEOUT, handshake).await?;
-        self.serve_requests(stream, Login::over_tls(certificate), Session::new(peer), slot).await
+        self.serve_requests(stream, Login::over_tls(certificate), self.dispatcher.new_session(peer), slot).await
     }
 
     async fn serve_requests(
@@ -109,14 +110,16 @@ impl ConnectionServer {
         loop {
             let is_logged_in = login.permissions((self.current_config)(), self.allows_anonymous).is_ok();
             let deadline = if is_logged_in { Instant::now() + IDLE_TIMEOUT } else { login_deadline };
-            let max_bytes = if is_logged_in { MAX_FRAME_BYTES } else { SMALL_FRAME_BYTES };
             let Ok(size) = timeout_at(deadline, stream.read_u32()).await else { return Ok(()) };
-            let (frame, reservation) =
-                with_timeout(FRAME_TIMEOUT, self.read_frame(&mut stream, size?, max_bytes)).await?;
+            let (frame, mut reservation) =
+                with_timeout(FRAME_TIMEOUT, self.read_frame(&mut stream, size?, is_logged_in)).await?;
             let reply = if login.expects_raw_frame() {
                 Reply::raw(login.handle_sasl_message(&(self.current_config)().access, frame).await?)
             } else {
-                let request = Request::parse(frame, reservation)?;
+                let request = Request::parse(frame)?;
+                if request.waits_for_other_clients() {
+                    reservation = Reservation::default();
+                }
                 let can_wait_long = request.can_wait_long();
                 tokio::select! {
                     biased;
@@ -124,8 +127,11 @@ impl ConnectionServer {
                     () = wait_for_close(&mut stream), if can_wait_long => return Ok(()),
                 }
             };
-            let holds_memory = reply.reservation.is_some();
-            reply.send(&mut stream, || self.write_timeout(holds_memory)).await?;
+            let held_budgets = [
+                (reservation.bytes() > 0).then_some(&*self.request_memory),
+                reply.reservation.is_some().then_some(&*self.reply_memory),
+            ];
+            reply.send(&mut stream, || write_timeout(held_budgets)).await?;
             login.check_not_failed()?;
         }
     }
@@ -165,8 +171,9 @@ impl ConnectionServer {
         &self,
         stream: &mut (impl AsyncRead + Unpin),
         size: u32,
-        max_bytes: usize,
+        is_logged_in: bool,
     ) -> Result<(Bytes, Reservation)> {
+        let max_bytes = if is_logged_in { MAX_FRAME_BYTES } else { MAX_LOGIN_FRAME_BYTES };
         let size = match size.to_be_bytes() {
             [TLS_HANDSHAKE, 3, ..] => bail!(Invalid, "the client uses TLS, but the endpoint has no [tls]"),
             _ if size as usize > max_bytes => {
@@ -174,24 +181,30 @@ impl ConnectionServer {
             }
             _ => size as usize,
         };
-        let reservation =
-            if size > SMALL_FRAME_BYTES { self.request_memory.reserve(size).await } else { Reservation::default() };
+        let mut api_key = [0; 2];
+        let start = size.min(api_key.len());
+        stream.read_exact(&mut api_key[..start]).await?;
+        let needed = memory_needed(i16::from_be_bytes(api_key), size);
+        // No request with an array is decoded before a login.
+        let is_charged = is_logged_in && needed > SMALL_REQUEST_BYTES;
+        let reservation = if is_charged { self.request_memory.reserve(needed).await } else { Reservation::default() };
         let mut frame = vec![0; size];
-        stream.read_exact(&mut frame).await?;
+        frame[..start].copy_from_slice(&api_key[..start]);
+        stream.read_exact(&mut frame[start..]).await?;
         Ok((frame.into(), reservation))
     }
+}
 
-    /// Completes when a blocked write has waited too long, with the error that closes the connection.
-    async fn write_timeout(&self, holds_memory: bool) -> Error {
-        let started = Instant::now();
-        while started.elapsed() < IDLE_TIMEOUT {
-            sleep(CONTENDED_WRITE_TIMEOUT).await;
-            if holds_memory && self.reply_memory.has_waiters() {
-                return Error::new(Kind::Busy, "the client is not reading its reply, and others need the memory");
-            }
+/// Completes when a blocked write has waited too long, with the error that closes the connection.
+async fn write_timeout(held_budgets: [Option<&MemoryBudget>; 2]) -> Error {
+    let started = Instant::now();
+    while started.elapsed() < IDLE_TIMEOUT {
+        sleep(CONTENDED_WRITE_TIMEOUT).await;
+        if held_budgets.into_iter().flatten().any(MemoryBudget::has_waiters) {
+            return Error::new(Kind::Busy, "the client is not reading its reply, and others need the memory");
         }
-        Error::new(Kind::TimedOut, "the client is not reading its reply")
     }
+    Error::new(Kind::TimedOut, "the client is not reading its reply")
 }
 
 /// Completes when the client closes the connection. It never completes if the client has sent another request.

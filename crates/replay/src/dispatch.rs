@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use crate::{
     archive_reader::ArchiveReader,
-    fetch::{FetchHandler, FetchState},
+    fetch::{ClientIdentity, FetchHandler, FetchState},
     groups::{ClientInfo, Coordinator},
     list_offsets::list_offsets,
     metadata::MetadataHandler,
@@ -26,12 +26,6 @@ pub struct Session {
     fetch: FetchState,
 }
 
-impl Session {
-    pub fn new(peer: SocketAddr) -> Self {
-        Self { peer, opened_at: Instant::now(), fetch: FetchState::new() }
-    }
-}
-
 /// The request handlers.
 pub struct Dispatcher {
     pub metadata: MetadataHandler,
@@ -42,6 +36,10 @@ pub struct Dispatcher {
 }
 
 impl Dispatcher {
+    pub fn new_session(&self, peer: SocketAddr) -> Session {
+        Session { peer, opened_at: Instant::now(), fetch: self.fetch.new_state() }
+    }
+
     /// Handles one request. An error closes the connection.
     pub async fn dispatch(
         &self,
@@ -56,11 +54,14 @@ impl Dispatcher {
             ApiKey::Metadata => reply.with(&metadata.metadata(permissions, request.body()?, version).await?),
             ApiKey::DescribeConfigs => reply.with(&metadata.describe_configs(permissions, request.body()?).await),
             ApiKey::ListOffsets => reply.with(&list_offsets(archive, permissions, request.body()?).await),
-            ApiKey::Fetch => fetch.fetch(&mut session.fetch, permissions, request.body()?, reply).await,
+            ApiKey::Fetch => {
+                let body = request.body()?;
+                let client = ClientIdentity { address: session.peer.ip(), id: request.client_id() };
+                fetch.fetch(&mut session.fetch, permissions, client, body, reply).await
+            }
             ApiKey::FindCoordinator => reply.with(&coordinator.find_coordinator(permissions, request.body()?)),
             ApiKey::JoinGroup => {
-                let id = request.header.client_id.as_deref().unwrap_or_default().to_owned();
-                let client = ClientInfo { id, address: session.peer.ip() };
+                let client = ClientInfo { id: request.client_id().to_owned(), address: session.peer.ip() };
                 let body = request.into_body()?;
                 reply.with(&coordinator.join_group(permissions, body, client, version).await)
             }

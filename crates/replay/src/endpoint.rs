@@ -18,7 +18,7 @@ use crate::{
     archive_reader::ArchiveReader,
     connection::ConnectionServer,
     dispatch::Dispatcher,
-    fetch::FetchHandler,
+    fetch::{ClientPositions, FetchHandler},
     groups::{Coordinator, OffsetStore},
     metadata::MetadataHandler,
     metrics::{RefusalCause, ReplayMetrics},
@@ -28,7 +28,7 @@ use crate::{
 };
 
 const ACCEPT_ERROR_BACKOFF: Duration = Duration::from_millis(100);
-const REQUEST_MEMORY_BYTES: u64 = 16 << 20;
+const REQUEST_MEMORY_BYTES: u64 = 128 << 20;
 /// The file descriptors that are left for the stores, the cache and everything else that is not a client's connection.
 const RESERVED_DESCRIPTORS: u64 = 512;
 
@@ -67,6 +67,7 @@ impl Endpoint {
         let nodes = Arc::new(nodes);
         let metrics = Arc::new(ReplayMetrics::new(node.metrics.clone()));
         let reply_memory = Arc::new(MemoryBudget::new(node.config().cache.memory / 4));
+        let request_memory = Arc::new(MemoryBudget::new(REQUEST_MEMORY_BYTES));
         let watcher = Watcher::new(node.index.clone());
         let topics = TopicCache::new(node.index.clone(), watcher.clone());
         let archive =
@@ -75,7 +76,13 @@ impl Endpoint {
         let coordinator = Arc::new(Coordinator::new(offset_store, archive.clone(), nodes.clone(), metrics.clone()));
         let dispatcher = Dispatcher {
             metadata: MetadataHandler { archive: archive.clone(), nodes: nodes.clone(), cluster_id: archive_id },
-            fetch: FetchHandler { archive: archive.clone(), memory: reply_memory.clone(), metrics: metrics.clone() },
+            fetch: FetchHandler {
+                archive: archive.clone(),
+                memory: reply_memory.clone(),
+                request_memory: request_memory.clone(),
+                positions: Arc::new(ClientPositions::new()),
+                metrics: metrics.clone(),
+            },
             coordinator: coordinator.clone(),
             archive,
             metrics: metrics.clone(),
@@ -85,7 +92,7 @@ impl Endpoint {
             current_config: Box::new(move || config_source.config()),
             allows_anonymous,
             dispatcher,
-            request_memory: MemoryBudget::new(REQUEST_MEMORY_BYTES),
+            request_memory,
             reply_memory,
             metrics: metrics.clone(),
         });
@@ -127,7 +134,7 @@ impl Endpoint {
             "Members of the consumer groups that this node coordinates",
             members,
         );
-        let budgets = [("requests", &self.server.request_memory), ("replies", &*self.server.reply_memory)];
+        let budgets = [("requests", &self.server.request_memory), ("replies", &self.server.reply_memory)];
         let reserved = budgets.map(|(kind, budget)| (labels([("kind", kind)]), budget.reserved_bytes() as f64));
         gauges.add("replay_buffered_bytes", "Bytes reserved for requests and replies in flight", reserved);
         gauges

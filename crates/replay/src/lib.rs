@@ -15,6 +15,7 @@ mod archive_reader;
 mod cached_listing;
 mod connection;
 mod dispatch;
+mod elections;
 mod endpoint;
 mod error_code;
 mod fetch;

@@ -3,10 +3,7 @@
 use std::ops::RangeInclusive;
 
 use bytes::{Buf, Bytes};
-use coldlog_common::{
-    error::{Result, bail},
-    memory_budget::Reservation,
-};
+use coldlog_common::error::{Result, bail};
 use kafka_protocol::{
     ResponseError,
     messages::{ApiKey, ApiVersionsResponse, RequestHeader, api_versions_response::ApiVersion},
@@ -17,6 +14,8 @@ use crate::wire::{self, Reply};
 
 /// The `isolation_level` of a `read_committed` consumer.
 pub const READ_COMMITTED: i8 = 1;
+/// The memory for one element of an array in a request, and for the element of the response that answers it.
+const BYTES_PER_ELEMENT: usize = 256;
 
 struct SupportedApi {
     key: ApiKey,
@@ -67,14 +66,12 @@ const SUPPORTED_APIS: &[SupportedApi] = supported_apis![
 pub struct Request {
     pub api: ApiKey,
     pub api_name: &'static str,
-    pub header: RequestHeader,
+    header: RequestHeader,
     body: Bytes,
-    /// The memory that the frame holds.
-    _reservation: Reservation,
 }
 
 impl Request {
-    pub fn parse(mut frame: Bytes, reservation: Reservation) -> Result<Self> {
+    pub fn parse(mut frame: Bytes) -> Result<Self> {
         let Some(mut start) = frame.get(..8) else { bail!(Invalid, "a frame is too short for a request") };
         let key = start.get_i16();
         let version = start.get_i16();
@@ -89,12 +86,22 @@ impl Request {
             // A newer client still gets an ApiVersions response, which tells it the versions that it can use.
             RequestHeader::default().with_correlation_id(correlation_id).with_request_api_version(-1)
         };
-        Ok(Self { api: api.key, api_name: api.name, header, body: frame, _reservation: reservation })
+        Ok(Self { api: api.key, api_name: api.name, header, body: frame })
     }
 
     /// Returns true if the handler may wait for a long time, and so must be cancelled when the client disconnects.
     pub fn can_wait_long(&self) -> bool {
         matches!(self.api, ApiKey::Fetch | ApiKey::JoinGroup | ApiKey::SyncGroup)
+    }
+
+    /// Returns true if the handler waits for other clients' requests, which must be able to get memory meanwhile. The
+    /// coordinator has its own limit on the data that it keeps.
+    pub fn waits_for_other_clients(&self) -> bool {
+        matches!(self.api, ApiKey::JoinGroup | ApiKey::SyncGroup)
+    }
+
+    pub fn client_id(&self) -> &str {
+        self.header.client_id.as_deref().unwrap_or_default()
     }
 
     /// Returns the API version, or -1 for an ApiVersions request whose version is not supported.
@@ -107,10 +114,7 @@ impl Request {
         wire::decode(&mut std::mem::take(&mut self.body), self.version())
     }
 
-    /// Decodes the body and releases the request's memory reservation.
-    ///
-    /// JoinGroup and SyncGroup use this, because they wait for other clients' requests. Those requests need memory from
-    /// the same budget, so holding it could block them. The coordinator has its own limit on the data that it keeps.
+    /// Decodes the body and frees the header, for a handler that waits.
     pub fn into_body<T: Decodable>(mut self) -> Result<T> {
         self.body()
     }
@@ -123,6 +127,14 @@ impl Request {
     pub fn reply(&self, body: impl Encodable) -> Result<Reply> {
         self.empty_reply()?.with(&body)
     }
+}
+
+/// Returns the most memory that a request with a frame of `size` bytes takes, together with its decoded form and its
+/// response. The record batches of a fetch have their own budget.
+pub fn memory_needed(api_key: i16, size: usize) -> usize {
+    // An array's element can be one field of 2 bytes. Those of a fetch that take much memory have 16 bytes or more.
+    let elements = if api_key == ApiKey::Fetch as i16 { size / 5 } else { size / 2 };
+    size + elements.min(wire::MAX_FIELDS) * BYTES_PER_ELEMENT
 }
 
 /// Builds the ApiVersions response, which lists the supported APIs even if the request's own version is not supported.

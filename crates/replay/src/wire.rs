@@ -16,7 +16,7 @@ use tokio::io::{AsyncWrite, AsyncWriteExt};
 /// The maximum number of 16-bit and 32-bit fields in a request, including lengths. This bounds the request's memory,
 /// since a decoded element is up to fifty times its encoded size. The limit is enough to fetch 40,000 partitions at
 /// once.
-const MAX_FIELDS: usize = 250_000;
+pub const MAX_FIELDS: usize = 250_000;
 /// Linux's limit for one vectored write.
 const MAX_SLICES_PER_WRITE: usize = 1024;
 

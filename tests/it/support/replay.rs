@@ -228,7 +228,12 @@ impl Connection {
 
     /// Commits an offset for partition 0, as a consumer that has not joined the group.
     pub async fn commit(&mut self, group: &str, topic: &str, offset: i64) -> Answer<()> {
-        let partitions = vec![OffsetCommitRequestPartition::default().with_committed_offset(offset)];
+        self.commit_with_epoch(group, topic, offset, -1).await
+    }
+
+    pub async fn commit_with_epoch(&mut self, group: &str, topic: &str, offset: i64, epoch: i32) -> Answer<()> {
+        let partition = OffsetCommitRequestPartition::default().with_committed_offset(offset);
+        let partitions = vec![partition.with_committed_leader_epoch(epoch)];
         let topics = vec![OffsetCommitRequestTopic::default().with_name(name(topic)).with_partitions(partitions)];
         let request = OffsetCommitRequest::default().with_group_id(GroupId(group.to_owned().into()));
         answer(self.call(&request.with_topics(topics), 7).await.topics[0].partitions[0].error_code, ())

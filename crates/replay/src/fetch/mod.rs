@@ -2,6 +2,7 @@
 //! while it waits for records.
 
 mod partition;
+mod positions;
 mod reads;
 
 use std::{sync::Arc, time::Duration};
@@ -17,6 +18,7 @@ use kafka_protocol::{
 };
 use tokio::time::{Instant, sleep_until, timeout};
 
+pub use self::positions::{ClientIdentity, ClientPositions};
 use self::{
     partition::{EarlierFetches, PartitionFetch},
     reads::{ReadPosition, Reads},
@@ -44,6 +46,9 @@ pub struct FetchHandler {
     pub archive: Arc<ArchiveReader>,
     /// The budget for the record batches in all replies.
     pub memory: Arc<MemoryBudget>,
+    /// The budget for requests, of which a fetch holds a part while it waits.
+    pub request_memory: Arc<MemoryBudget>,
+    pub positions: Arc<ClientPositions>,
     pub metrics: Arc<ReplayMetrics>,
 }
 
@@ -58,24 +63,24 @@ pub struct FetchState {
     history: EarlierFetches,
 }
 
-impl FetchState {
-    pub fn new() -> Self {
-        Self {
+impl FetchHandler {
+    /// Returns the state of a new connection.
+    pub fn new_state(&self) -> FetchState {
+        FetchState {
             first_lookup: 0,
             first_read: None,
             metadata_current_at: Instant::now().checked_sub(METADATA_AGE_AT_CONNECT),
-            history: EarlierFetches::default(),
+            history: EarlierFetches::new(self.positions.clone()),
         }
     }
-}
 
-impl FetchHandler {
     /// Reads the requested partitions, and polls them again until the reply has `min_bytes`, a partition needs an
-    /// immediate reply, or `max_wait_ms` has passed.
+    /// immediate reply, `max_wait_ms` has passed, or other requests wait for memory.
     pub async fn fetch(
         &self,
         state: &mut FetchState,
         permissions: &Permissions,
+        client: ClientIdentity<'_>,
         request: FetchRequest,
         reply: Reply,
     ) -> Result<Reply> {
@@ -87,38 +92,47 @@ impl FetchHandler {
         let read_committed = request.isolation_level == READ_COMMITTED;
         let max_bytes = request.max_bytes.max(0) as usize;
         let reads = Reads { archive: &self.archive, permissions, memory: &self.memory, max_bytes, deadline };
+        let mut has_waited = false;
         loop {
             let mut partitions: Vec<PartitionFetch> = (request.topics.iter())
                 .flat_map(|topic| {
                     topic.partitions.iter().map(|query| PartitionFetch::new(&topic.topic, query, read_committed))
                 })
                 .collect();
-            self.look_up(state, permissions, &mut partitions).await;
+            self.look_up(state, permissions, client, &mut partitions).await;
             let reservation = reads.read(&mut partitions, &mut state.first_read).await;
             self.announce_topic_changes(state, &mut partitions);
-            state.history.update(&partitions);
+            state.history.update(client, &partitions);
             let bytes: usize = partitions.iter().map(PartitionFetch::bytes).sum();
             if bytes >= request.min_bytes.max(0) as usize
                 || partitions.iter().any(PartitionFetch::needs_immediate_reply)
                 || Instant::now() >= deadline
+                || has_waited && self.request_memory.has_waiters()
             {
                 self.metrics.sent_bytes.inc_by(bytes as u64);
                 return encode(&request, partitions, reply, reservation.filter(|_| bytes > 0));
             }
             drop((partitions, reservation));
             sleep_until(deadline.min(Instant::now() + POLL_INTERVAL)).await;
+            has_waited = true;
         }
     }
 
     /// Finds out which partitions have records to read.
-    async fn look_up(&self, state: &mut FetchState, permissions: &Permissions, partitions: &mut [PartitionFetch]) {
+    async fn look_up(
+        &self,
+        state: &mut FetchState,
+        permissions: &Permissions,
+        client: ClientIdentity<'_>,
+        partitions: &mut [PartitionFetch],
+    ) {
         let count = partitions.len();
         let first = state.first_lookup.checked_rem(count).unwrap_or(0);
         let (before, from_first) = partitions.split_at_mut(first);
         let mut waiting = from_first.iter_mut().chain(before);
         let history = &state.history;
         let lookups = stream::iter(&mut waiting).for_each_concurrent(CONCURRENT_LOOKUPS, |partition| {
-            partition.look_up(&self.archive, permissions, history)
+            partition.look_up(&self.archive, permissions, client, history)
         });
         // A partition whose lookup is too slow stays empty in this reply. Its listing continues.
         let _ = timeout(LOOKUP_TIMEOUT, lookups).await;

@@ -9,7 +9,7 @@ use coldlog_core::{
     read::{FetchQuery, FetchResult, MAX_VIEW_AGE},
 };
 use coldlog_format::{
-    kafka::{LeaderEpoch, Offset, PartitionId, Topic, Uuid, batch::Header, epochs::Epochs, rewrite::empty_batch},
+    kafka::{Offset, PartitionId, Topic, batch::Header, epochs::Epochs, rewrite::empty_batch},
     segment::BLOCK_BYTES,
 };
 use kafka_protocol::{
@@ -22,8 +22,10 @@ use kafka_protocol::{
 };
 use tokio::time::Instant;
 
+use super::positions::{ClientIdentity, ClientPositions, LastSeenPartition};
 use crate::{
     archive_reader::ArchiveReader,
+    elections::EpochRecords,
     error_code::{KafkaResult, error_code},
     permissions::Permissions,
     wire::Reply,
@@ -70,8 +72,9 @@ struct PartitionRecords {
 }
 
 /// The results of a connection's earlier fetches that affect its next one.
-#[derive(Default)]
 pub struct EarlierFetches {
+    /// The fallback for a partition that this connection has not fetched yet.
+    all_clients: Arc<ClientPositions>,
     empty_reads: HashMap<PartitionId, EmptyRead>,
     last_seen: HashMap<TopicPartition, LastSeenPartition>,
 }
@@ -81,20 +84,6 @@ pub struct EarlierFetches {
 struct TopicPartition {
     topic: Topic,
     number: i32,
-}
-
-/// The state of a partition at a connection's last fetch. Comparing it with the current state shows whether the topic
-/// was recreated, has got its first data, or has lost records in an unclean election.
-#[derive(Clone, Copy)]
-struct LastSeenPartition {
-    topic_id: Uuid,
-    /// Whether the consumer saw an empty partition. Such a consumer keeps fetching offset 0, even if the log later
-    /// starts at a higher offset.
-    was_empty: bool,
-    /// The offset that the consumer fetched.
-    offset: Offset,
-    /// The leader epoch of the record before that offset, which is the last one that the consumer has read.
-    last_epoch: Option<LeaderEpoch>,
 }
 
 /// A read that returned no batches. Each such read lists the index, so its result is reused until the lineage
@@ -118,8 +107,12 @@ impl EmptyRead {
 }
 
 impl EarlierFetches {
+    pub fn new(all_clients: Arc<ClientPositions>) -> Self {
+        Self { all_clients, empty_reads: HashMap::new(), last_seen: HashMap::new() }
+    }
+
     /// Records the results of a fetch.
-    pub fn update(&mut self, fetches: &[PartitionFetch]) {
+    pub fn update(&mut self, client: ClientIdentity, fetches: &[PartitionFetch]) {
         self.empty_reads.clear();
         for fetch in fetches {
             let Some(partition) = &fetch.partition else { continue };
@@ -127,10 +120,24 @@ impl EarlierFetches {
                 self.empty_reads.insert(partition.id.clone(), empty_read.clone());
             }
             // A forced metadata refresh replaces the result with an error, so the client has not seen this state.
-            if let Some(seen) = fetch.seen.filter(|_| !fetch.forces_metadata_refresh) {
-                self.last_seen.insert(TopicPartition { topic: partition.id.topic.clone(), number: fetch.number }, seen);
+            let Some(seen) = fetch.seen.as_ref().filter(|_| !fetch.forces_metadata_refresh) else { continue };
+            self.last_seen.insert(TopicPartition::of(&partition.id), seen.clone());
+            // A reply can be lost with its connection, so the client's next connection must get an error too.
+            if fetch.result.is_ok() {
+                self.all_clients.record(client, &partition.id, seen.clone());
             }
         }
+    }
+
+    fn last_seen(&self, client: ClientIdentity, partition: &PartitionId, offset: Offset) -> Option<LastSeenPartition> {
+        let on_connection = self.last_seen.get(&TopicPartition::of(partition)).cloned();
+        on_connection.or_else(|| self.all_clients.find(client, partition, offset))
+    }
+}
+
+impl TopicPartition {
+    fn of(partition: &PartitionId) -> Self {
+        Self { topic: partition.topic.clone(), number: partition.number }
     }
 }
 
@@ -154,7 +161,13 @@ impl PartitionFetch {
     }
 
     /// Finds the partition in the index, and decides whether there is anything to read.
-    pub async fn look_up(&mut self, archive: &ArchiveReader, permissions: &Permissions, history: &EarlierFetches) {
+    pub async fn look_up(
+        &mut self,
+        archive: &ArchiveReader,
+        permissions: &Permissions,
+        client: ClientIdentity<'_>,
+        history: &EarlierFetches,
+    ) {
         let found = async {
             let partition = archive.partition(permissions, &self.topic, self.number).await?;
             let lineage = async { archive.lineage(&partition, archive.watcher.view(&partition).await?).await };
@@ -173,18 +186,22 @@ impl PartitionFetch {
         let archived = archived
             .unwrap_or_else(|| if deleted_segment_ends_here() { offset..offset } else { Offset::ZERO..Offset::ZERO });
         let topic_id = partition.id.topic_id;
-        let last_seen =
-            history.last_seen.get(&TopicPartition { topic: partition.id.topic.clone(), number: self.number });
+        let last_seen = history.last_seen(client, &partition.id, offset);
+        let last_seen = last_seen.as_ref();
         let is_waiting_at_zero =
             offset == Offset::ZERO && (archived.end == Offset::ZERO || last_seen.is_some_and(|seen| seen.was_empty));
         let is_recreated = offset > Offset::ZERO && last_seen.is_some_and(|seen| seen.topic_id != topic_id);
-        let last_epoch = lineage.as_ref().and_then(|lineage| certain_epoch_before(&partition, lineage, offset));
+        let before_reply = lineage.as_ref().and_then(|lineage| EpochRecords::before(&partition, lineage, offset));
         // After an unclean election, the new log can grow past the consumer's offset between two listings. The consumer
         // must still get the error that it would have got while the log was shorter.
-        let is_replaced = last_seen
-            .filter(|seen| seen.offset == offset)
-            .is_some_and(|seen| seen.last_epoch.zip(last_epoch).is_some_and(|(before, now)| before != now));
-        self.seen = Some(LastSeenPartition { topic_id, was_empty: is_waiting_at_zero, offset, last_epoch });
+        let is_replaced = last_seen.zip(before_reply.as_ref()).is_some_and(|(seen, now)| seen.is_replaced_by(now));
+        self.seen = Some(LastSeenPartition {
+            topic_id,
+            was_empty: is_waiting_at_zero,
+            next_offsets: offset..=offset,
+            before_reply,
+            end_of_reply: None,
+        });
         if is_waiting_at_zero {
             self.read_offset = archived.start;
         }
@@ -267,6 +284,10 @@ impl PartitionFetch {
         }
         if let Ok(blocked @ FetchResult { is_outcome_behind_gap: true, .. }) = fetched {
             fetched = handle_marker_in_gap(archive, partition, blocked).await;
+        }
+        if let (Ok(FetchResult { next_offset, .. }), Some(seen)) = (&fetched, &mut self.seen) {
+            seen.next_offsets = self.requested_offset..=*next_offset;
+            seen.end_of_reply = EpochRecords::last_of(partition, &lineage, self.read_offset..*next_offset);
         }
         let is_transient = fetched.as_ref().is_err_and(|error| error.is_transient());
         let result = fetched.map_err(|error| archive.log_and_map_error(&error)).and_then(|fetched| {
@@ -403,14 +424,4 @@ async fn handle_marker_in_gap(
         tracing::warn!("skipping offsets {offset} to {last} of {id}: a gap hides the outcome of their transaction");
     }
     Ok(fetched)
-}
-
-/// Returns the leader epoch of the record before `offset`, if only an election can change it. The epoch history merely
-/// guesses the epochs in a gap, and replicas can disagree on those of a compacted range.
-fn certain_epoch_before(partition: &Partition, lineage: &Lineage, offset: Offset) -> Option<LeaderEpoch> {
-    let view = partition.cached_view();
-    let cleaned_until = view.facts().kafka_cleaned_until(Offset::MAX).unwrap_or(Offset::ZERO);
-    let is_certain = offset > cleaned_until.max(view.version().cleaned_until)
-        && lineage.contiguous_from(offset - 1).next().is_some();
-    is_certain.then(|| lineage.history.epoch_at(offset - 1))?
 }

@@ -11,7 +11,7 @@ use coldlog_core::{
     metrics::Stage,
     throttled_log::{log_data_loss, warn_throttled},
 };
-use coldlog_format::kafka::Offset;
+use coldlog_format::kafka::{LeaderEpoch, Offset};
 use futures::{StreamExt, stream};
 use kafka_protocol::{
     ResponseError,
@@ -31,8 +31,10 @@ use super::{
 };
 use crate::{
     archive_reader::CONCURRENT_LOOKUPS,
+    elections::divergence,
     error_code::{KafkaResult, error_code},
     permissions::Permissions,
+    topic_cache::{METADATA_MAX_AGE, TopicInfo},
 };
 
 /// A broker's default limit on the metadata of a commit.
@@ -96,6 +98,7 @@ impl Coordinator {
         Ok(CommittedOffset {
             topic_id: partition.id.topic_id.hex(),
             offset: Offset(query.committed_offset),
+            leader_epoch: Some(LeaderEpoch(query.committed_leader_epoch)).filter(|epoch| *epoch >= LeaderEpoch::ZERO),
             metadata: metadata.into(),
         })
     }
@@ -130,40 +133,80 @@ impl Coordinator {
         for (name, commits) in stored.filter(|(name, _)| wants_all && permissions.check_topic(name).is_ok()) {
             requested.insert(TopicName(name.clone().into()), commits.keys().copied().collect());
         }
-        let mut topics = Vec::new();
-        let mut response_code = error_code(&offsets);
         let look_up = |(name, numbers): (TopicName, BTreeSet<i32>)| async move {
             (self.archive.topic(permissions, &name, Duration::MAX).await, name, numbers)
         };
-        let mut lookups = stream::iter(requested).map(look_up).buffered(CONCURRENT_LOOKUPS);
-        while let Some((info, name, numbers)) = lookups.next().await {
-            let current_id = match (&offsets, info) {
-                (Err(error), _) => Err(*error),
-                (_, Ok(info)) => Ok(Some(info.id.hex())),
-                (_, Err(ResponseError::LeaderNotAvailable)) => {
-                    // Clients retry only if this error is also in the response's top-level error code.
-                    response_code = ResponseError::CoordinatorLoadInProgress.code();
-                    Err(ResponseError::CoordinatorLoadInProgress)
-                }
-                (_, Err(error @ ResponseError::TopicAuthorizationFailed)) => Err(error),
-                (_, Err(_)) => Ok(None),
+        let topics: Vec<_> = stream::iter(requested).map(look_up).buffered(CONCURRENT_LOOKUPS).collect().await;
+        let queries: Vec<(usize, i32)> = (topics.iter().enumerate())
+            .flat_map(|(position, (.., numbers))| numbers.iter().map(move |number| (position, *number)))
+            .collect();
+        let answer = |(position, number): (usize, i32)| {
+            let (info, name, _) = &topics[position];
+            let offsets = &offsets;
+            async move {
+                let commit = self.current_commit(permissions, offsets, info, name, number).await;
+                (position, number, commit)
+            }
+        };
+        let mut answers = stream::iter(queries).map(answer).buffered(CONCURRENT_LOOKUPS);
+        let mut responses: Vec<_> =
+            topics.iter().map(|(_, name, _)| OffsetFetchResponseTopic::default().with_name(name.clone())).collect();
+        let mut response_code = error_code(&offsets);
+        while let Some((position, number, commit)) = answers.next().await {
+            let code = error_code(&commit);
+            // Clients retry only if this error is also in the response's top-level error code.
+            if code == ResponseError::CoordinatorLoadInProgress.code() {
+                response_code = code;
+            }
+            let (offset, metadata) = match commit {
+                Ok(Some(commit)) => (commit.offset.0, commit.metadata),
+                _ if wants_all => continue,
+                _ => (-1, String::new()),
             };
-            let commits = offsets.as_ref().ok().and_then(|offsets| offsets.get(name.as_str()));
-            let partitions = numbers.into_iter().filter_map(|number| {
-                let is_current = |commit: &&CommittedOffset| {
-                    current_id.as_ref().is_ok_and(|id| id.as_ref() == Some(&commit.topic_id))
-                };
-                let commit = commits.and_then(|commits| commits.get(&number)).filter(is_current);
-                let partition = OffsetFetchResponsePartition::default()
-                    .with_partition_index(number)
-                    .with_error_code(error_code(&current_id))
-                    .with_committed_offset(commit.map_or(-1, |commit| commit.offset.0))
-                    .with_metadata(Some(commit.map(|commit| commit.metadata.clone()).unwrap_or_default().into()));
-                (commit.is_some() || !wants_all).then_some(partition)
-            });
-            topics.push(OffsetFetchResponseTopic::default().with_partitions(partitions.collect()).with_name(name));
+            let partition = OffsetFetchResponsePartition::default().with_partition_index(number).with_error_code(code);
+            responses[position]
+                .partitions
+                .push(partition.with_committed_offset(offset).with_metadata(Some(metadata.into())));
         }
-        OffsetFetchResponse::default().with_error_code(response_code).with_topics(topics)
+        OffsetFetchResponse::default().with_error_code(response_code).with_topics(responses)
+    }
+
+    /// Returns a partition's commit if it belongs to the current topic. If an unclean election has replaced records
+    /// that the group has consumed, the commit's offset is moved back to the first of them.
+    async fn current_commit(
+        &self,
+        permissions: &Permissions,
+        offsets: &KafkaResult<Arc<GroupOffsets>>,
+        info: &KafkaResult<TopicInfo>,
+        topic: &str,
+        number: i32,
+    ) -> KafkaResult<Option<CommittedOffset>> {
+        let offsets = offsets.as_ref().map_err(|error| *error)?;
+        let topic_id = match info {
+            Ok(info) => info.id.hex(),
+            Err(ResponseError::LeaderNotAvailable) => return Err(ResponseError::CoordinatorLoadInProgress),
+            Err(error @ ResponseError::TopicAuthorizationFailed) => return Err(*error),
+            Err(_) => return Ok(None),
+        };
+        let commit = offsets.get(topic).and_then(|commits| commits.get(&number));
+        let Some(mut commit) = commit.filter(|commit| commit.topic_id == topic_id).cloned() else { return Ok(None) };
+        let Some(last_epoch) = commit.leader_epoch else { return Ok(Some(commit)) };
+        let topic = permissions.check_topic(topic)?;
+        let find_divergence = async {
+            let Some(partition) = self.archive.topics.partition(&topic, number).await? else { return Ok(None) };
+            let lineage = self.archive.lineage(&partition, partition.view_within(METADATA_MAX_AGE).await?).await?;
+            Ok(lineage.and_then(|lineage| divergence(&partition, &lineage, commit.offset, last_epoch)))
+        };
+        let diverged_at = find_divergence.await.map_err(|error| self.report_store_error(&error))?;
+        if let Some(offset) = diverged_at {
+            warn_throttled(format_args!(
+                "an unclean election has replaced the records of {topic}-{number} from offset {offset}, so a group that \
+                 committed offset {} continues there",
+                commit.offset
+            ));
+            commit.offset = offset;
+        }
+        Ok(Some(commit))
     }
 
     pub(super) async fn committed_offsets(

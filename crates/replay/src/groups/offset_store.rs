@@ -19,7 +19,7 @@ use coldlog_common::{
 };
 use coldlog_core::{index::Archive, throttled_log::log_data_loss};
 use coldlog_format::{
-    kafka::{Offset, Uuid},
+    kafka::{LeaderEpoch, Offset, Uuid},
     segment::layout::GROUPS,
 };
 use coldlog_store::{Filter, Store};
@@ -48,6 +48,9 @@ pub struct CommittedOffset {
     /// The topic id in hex. The offset does not apply to a later topic with the same name.
     pub topic_id: String,
     pub offset: Offset,
+    /// The leader epoch of the last record that was consumed, if the client sent it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub leader_epoch: Option<LeaderEpoch>,
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub metadata: String,
 }
