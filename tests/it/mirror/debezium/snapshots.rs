@@ -44,6 +44,24 @@ async fn a_snapshot_that_is_ahead_of_the_stream_is_applied_once_the_stream_catch
 }
 
 #[tokio::test]
+async fn a_blocking_snapshot_of_an_idle_database_is_applied_unless_an_end_event_may_not_be_archived() {
+    for transaction_partitions in [1, 3] {
+        let mut cdc = CdcFixture::new(1, &TABLES).await;
+        cdc.source.transaction_partitions = transaction_partitions;
+        cdc.source.apply_without_events("put a 1 x; put a 2 x; put b 1 x; put c 1 x").snapshot();
+        cdc.mirror().await;
+        cdc.source.apply_without_events("delete a 1").commit("put c 2 x").commit("put c 3 x").commit("put c 4 signal");
+        cdc.source.snapshot_ahead("a", &[]);
+        if transaction_partitions == 1 {
+            cdc.mirror().await;
+        } else {
+            cdc.try_mirror().await.exited(1, &["waits for records of bank.transaction", "pass --brokers"]);
+            assert_eq!(cdc.rows("a", "id").await, ["1", "2"]);
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_snapshot_of_one_table_in_the_first_transaction_empties_no_other() {
     let mut cdc = CdcFixture::new(1, &TABLES).await;
     cdc.source.apply_without_events("put a 1 x; put b 1 x").snapshot();

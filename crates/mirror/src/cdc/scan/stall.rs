@@ -53,9 +53,12 @@ impl CutPlanner<'_> {
             EventOrigin::Transactions => format!("{}.{}", database.prefix, names::TRANSACTIONS),
             EventOrigin::Messages => format!("{}.{}", database.prefix, names::MESSAGES),
         };
+        // Only the brokers can show that a partition has no further events.
+        let hint = if self.is_live { "" } else { "pass --brokers to read the records that are not archived yet; " };
         if let Some((end, origin)) = cut.waiting.as_ref().and_then(|(end, lacking)| Some((end, lacking.first()?))) {
             let message = format!(
-                "the mirror waits for records of {} before LSN {}; if they are lost, take a blocking snapshot or pass --skip-gaps",
+                "the mirror waits for records of {} before LSN {}; {hint}if they are lost, take a blocking snapshot or \
+                 pass --skip-gaps",
                 topic(origin),
                 end.lsn
             );
@@ -63,11 +66,11 @@ impl CutPlanner<'_> {
         }
         if let Some(snapshot) = self.snapshots().last() {
             let remedy = match self.is_live {
-                true => "if Debezium has abandoned it, take a new snapshot",
-                false => "if the snapshot found a table empty, pass --brokers or --skip-gaps",
+                true => "it continues once Debezium has sent it; if Debezium has abandoned it, take a new snapshot",
+                false => "if the snapshot found a table empty, you can pass --skip-gaps instead",
             };
             return Some((
-                format!("the mirror waits for the rest of the snapshot at LSN {}; {remedy}", snapshot.loaded.lsn),
+                format!("the mirror waits for the rest of the snapshot at LSN {}; {hint}{remedy}", snapshot.loaded.lsn),
                 snapshot.last_sent_ms,
             ));
         }
