@@ -46,6 +46,7 @@ const PARTS: &[Part] = &[
     ("mirror", || Box::pin(mirror::growth())),
     ("mirror-far", || Box::pin(mirror::far())),
     ("mirror-memory", || Box::pin(mirror::memory())),
+    ("mirror-rereading-memory", || Box::pin(mirror::rereading_memory())),
 ];
 
 #[tokio::main]

@@ -61,8 +61,8 @@ pub struct TableFlags {
     /// --on-error then applies to it
     #[arg(long)]
     skip_bad_schemas: bool,
-    /// Memory that one record may take while it is written. A record that needs more is a bad record. Raising this
-    /// raises the process's peak memory by as much
+    /// Memory that one record may take while it is written. A record that needs more is a bad record, or stops its
+    /// table. Raising this raises the process's peak memory by as much
     #[arg(long, value_name = "SIZE", default_value = "320MiB", value_parser = units::size)]
     max_record_memory: u64,
 }

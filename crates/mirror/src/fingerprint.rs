@@ -7,7 +7,8 @@
 use std::collections::{BTreeMap, HashSet};
 
 use arrow_array::RecordBatch;
-use coldlog_common::error::Result;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use coldlog_common::{error::Result, memory_budget::OverBudget};
 use coldlog_format::kafka::{PartitionId, records::Record};
 use iceberg::spec::{Schema, SchemaRef};
 use twox_hash::XxHash3_128;
@@ -16,10 +17,15 @@ use crate::{
     commit_cycle::RecordInput,
     decode::Decoder,
     iceberg::{layout, replace::stored_row, table::Table},
-    rows::{Columns, NULLS, Value, paths, pointer_steps, transform::TOMBSTONE},
+    record_memory::{LARGE_ROW_BYTES, refuse_if_exceeded},
+    rows::{Columns, MAX_ROW_BYTES, NULLS, Value, paths, pointer_steps, transform::TOMBSTONE},
     settings::{Format, TableRule},
+    source::records::header_memory,
     topic::sink,
 };
+
+/// The length of the pieces in which a value's text is hashed, so that a byte string is never encoded whole.
+const PIECE_BYTES: usize = 64 << 10;
 
 /// The hash of a value's path in four bytes, followed by the fields of its `ValueHashes`.
 type Entry = [u8; 13];
@@ -108,17 +114,23 @@ fn add_values(values: &mut BTreeMap<u32, ValueHashes>, path: u32, value: &Value)
         Value::Struct(fields) => return fields.iter().for_each(|(name, inner)| add(name, inner)),
         Value::Map(pairs) => return pairs.iter().for_each(|(key, inner)| add(&key.plain(), inner)),
         Value::List(items) => return items.iter().enumerate().for_each(|(at, item)| add(&at.to_string(), item)),
-        Value::Timestamp(micros) | Value::Timestamptz(micros) => micros.to_string(),
-        Value::Double(number) => number.to_string(),
-        Value::Float(number) => f64::from(*number).to_string(),
+        Value::Timestamp(micros) | Value::Timestamptz(micros) => micros.to_string().into(),
+        Value::Double(number) => number.to_string().into(),
+        Value::Float(number) => f64::from(*number).to_string().into(),
         number if number.is_number() && number.plain().contains('.') => {
-            number.plain().trim_end_matches('0').trim_end_matches('.').into()
+            number.plain().trim_end_matches('0').trim_end_matches('.').to_owned().into()
         }
-        other => other.plain().into_owned(),
+        Value::Bytes(bytes) => {
+            let pieces = bytes.chunks(PIECE_BYTES / 4 * 3).map(|piece| BASE64_STANDARD.encode(piece));
+            let exact = pieces.fold(0, |seed, piece| hash(seed, piece.as_bytes()));
+            values.insert(path, ValueHashes { is_time: false, exact, nearest: exact });
+            return;
+        }
+        other => other.plain(),
     };
     let is_time = matches!(value, Value::Timestamp(_) | Value::Timestamptz(_));
     // The seed keeps a time's microseconds from matching a rescued count in another unit.
-    let exact = hash(is_time.into(), text.as_bytes());
+    let exact = text.as_bytes().chunks(PIECE_BYTES).fold(is_time.into(), hash);
     values.insert(path, ValueHashes { is_time, exact, nearest: exact });
 }
 
@@ -140,23 +152,55 @@ impl<'a> Fingerprinter<'a> {
         Ok(Self { rule: TableRule { filter: None, ..rule.clone() }, decoder, schema, columns })
     }
 
-    /// Returns true if the rule's filter leaves the record out of the table.
-    pub fn is_filtered_out(&mut self, rule: &TableRule, id: &PartitionId, record: &Record) -> Result<bool> {
-        self.decoder.begin(&id.topic);
-        self.decoder.prepare(record)?;
-        Ok(matches!(sink::row(rule, &self.decoder, id, record, usize::MAX, &mut |_| {}), Ok(None)))
+    /// Returns true if the rule's filter leaves the record out of the table. Fails if that takes more than `spare_bytes`.
+    pub fn is_filtered_out(
+        &mut self,
+        rule: &TableRule,
+        id: &PartitionId,
+        record: &Record,
+        spare_bytes: usize,
+    ) -> Result<bool> {
+        if self.prepare(id, record, spare_bytes)?.is_none() {
+            return Ok(false);
+        }
+        let row = sink::row(rule, &self.decoder, id, record, spare_bytes, &mut |_| {});
+        Ok(matches!(unless_bad(row.map_err(|failure| failure.error))?, Some(None)))
     }
 
-    /// Returns `None` for a bad record.
-    pub fn of_record(&mut self, id: &PartitionId, record: &Record) -> Result<Option<Fingerprint>> {
-        self.decoder.begin(&id.topic);
-        self.decoder.prepare(record)?;
-        let Ok(Some(row)) = sink::row(&self.rule, &self.decoder, id, record, usize::MAX, &mut |_| {}) else {
-            return Ok(None);
-        };
-        if self.columns.push_rescuing(&row).is_err() {
+    /// Returns `None` for a bad record. Fails if it takes more than `spare_bytes`.
+    pub fn of_record(&mut self, id: &PartitionId, record: &Record, spare_bytes: usize) -> Result<Option<Fingerprint>> {
+        let Some(left_bytes) = self.prepare(id, record, spare_bytes)? else { return Ok(None) };
+        let row = sink::row(&self.rule, &self.decoder, id, record, spare_bytes, &mut |_| {});
+        let Some(Some(row)) = unless_bad(row.map_err(|failure| failure.error))? else { return Ok(None) };
+        // Reading the row back may copy its values.
+        self.columns.max_row_bytes = (left_bytes / 2).clamp(LARGE_ROW_BYTES, MAX_ROW_BYTES);
+        if unless_bad(self.columns.push_rescuing(&row))?.is_none() {
             return Ok(None);
         }
+        drop(row);
         Ok(self.columns.take()?.and_then(|rows| Fingerprint::of_row(&self.rule, &self.schema, &rows, 0)))
+    }
+
+    /// Loads the record's schema. Returns the memory that is left after decoding the record, or `None` if it is bad.
+    fn prepare(&mut self, id: &PartitionId, record: &Record, spare_bytes: usize) -> Result<Option<usize>> {
+        self.decoder.begin(&id.topic);
+        self.decoder.prepare(record)?;
+        let spare_bytes = spare_bytes.checked_sub(header_memory(record));
+        unless_bad(
+            spare_bytes
+                .ok_or_else(|| OverBudget::error("a record"))
+                .and_then(|spare_bytes| self.decoder.memory_left(record, spare_bytes)),
+        )
+    }
+}
+
+/// Returns `None` for an error that makes a record bad. A lack of memory is still an error, because the record may have a
+/// row from a run with a higher limit.
+fn unless_bad<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if OverBudget::caused(&error) => {
+            Err(refuse_if_exceeded(error.context("cannot compare a record with its row")))
+        }
+        outcome => Ok(outcome.ok()),
     }
 }

@@ -16,6 +16,7 @@
 //! - `iceberg` reads and writes tables and catalogs, and `maintenance` compacts files and expires snapshots.
 //! - `dead_letter` stores bad records, and `reprocess` mirrors records again.
 //! - `fingerprint` compares a stored row with a record, for `restored` and `reprocess`.
+//! - `record_memory` has the shared rules for large records.
 //! - `status` keeps counts and metrics, and `diagnosis` checks a setup.
 
 mod blocking_pool;
@@ -31,6 +32,7 @@ mod iceberg;
 mod library_errors;
 mod maintenance;
 mod plan;
+mod record_memory;
 mod reprocess;
 mod restored;
 mod rows;

@@ -144,3 +144,70 @@ async fn a_small_file_with_a_large_row_is_left_out_of_a_merge() {
     assert!(tasks.len() == 2 && tasks.iter().any(|task| task.data_file_path().ends_with(name)), "{}", tasks.len());
     assert_eq!(values(&table).await.len(), 5);
 }
+
+const RAISE: &[&str] = &["more memory than is allowed", "raise --max-record-memory"];
+
+#[tokio::test]
+async fn a_change_of_type_waits_for_the_memory_to_rewrite_a_large_row() {
+    let fixture = MirrorFixture::new().await;
+    let mut log = Log::new("orders");
+    let long = text(9 * MIB);
+    let flags = |memory| ["orders", "--format", "json", "--max-record-memory", memory];
+    fixture.add_values(&mut log, [json!({ "n": 1, "text": long }).to_string()]).await;
+    fixture.mirror("", &flags("20MiB")).await;
+    fixture.add_values(&mut log, [r#"{"n": 1.5, "text": "a"}"#]).await;
+    fixture.try_mirror("", &flags("20MiB")).await.exited(1, RAISE).exited(1, &["change the type of n"]);
+    assert_eq!(fixture.table("orders").rows("n").await, ["1"]);
+
+    fixture.mirror("", &flags("32MiB")).await;
+    assert!(fixture.table("orders").rows("n text").await == [format!("1.0|{long}"), "1.5|a".into()]);
+}
+
+#[tokio::test]
+async fn a_retry_that_cannot_read_a_large_dead_letter_row_changes_nothing() {
+    let fixture = MirrorFixture::new().await;
+    let mut log = Log::new("orders");
+    let large = Bytes::from(json!({ "text": text(9 * MIB) }).to_string());
+    add_batch(&fixture, &mut log, Format::PLAIN, std::slice::from_ref(&large)).await;
+    let args = |command, memory| [command, "orders", "--format", "json", "--max-record-memory", memory];
+    fixture.try_mirror("", &args("mirror", "8MiB")[1..]).await.exited(1, RAISE);
+    for command in ["retry", "rebuild"] {
+        fixture.node("").run(&args(command, "20MiB")).await.exited(1, RAISE).exited(1, &["a row of"]);
+        fixture.table("orders").assert_offsets([]).await;
+        fixture.table("orders_errors").assert_offsets([0]).await;
+    }
+
+    fixture.node("").run(&args("retry", "32MiB")).await.succeeded();
+    assert!(fixture.table("orders").rows("text").await == [text(9 * MIB)]);
+    fixture.table("orders_errors").assert_offsets([]).await;
+    // A row that is replaced is not read.
+    fixture.node("").run(&args("rebuild", "20MiB")).await.succeeded();
+    fixture.table("orders").assert_offsets([0]).await;
+}
+
+#[tokio::test]
+async fn a_restored_large_record_waits_for_the_memory_to_compare_it() {
+    for (format, is_trimmed) in [(Format::PLAIN, false), (ZSTD, false), (Format::PLAIN, true)] {
+        let fixture = MirrorFixture::new().await;
+        let [mut original, mut restored] = [(); 2].map(|()| Log::new("orders"));
+        let large = Bytes::from(text(9 * MIB));
+        let corrected = Bytes::from(text(9 * MIB - 1) + "!");
+        let flags = |memory| ["orders", "--max-record-memory", memory];
+        for value in [&large, &large, &"a".into()] {
+            add_batch(&fixture, &mut original, format, std::slice::from_ref(value)).await;
+        }
+        fixture.mirror("", &flags("16MiB")).await;
+        if is_trimmed {
+            fixture.sidecar.trim(&original, 2).await.unwrap();
+        }
+        for value in [&large, &corrected] {
+            add_batch(&fixture, &mut restored, format, std::slice::from_ref(value)).await;
+        }
+        fixture.try_mirror("", &flags("16MiB")).await.exited(1, RAISE);
+        fixture.table("orders").assert_offsets([0, 1, 2]).await;
+
+        fixture.mirror("", &flags("40MiB")).await;
+        fixture.table("orders").assert_offsets([0, 1, 1, 2]).await;
+        assert!(values(&fixture.table("orders")).await.contains(&corrected));
+    }
+}

@@ -1,7 +1,8 @@
 //! One commit cycle of one database: scan ahead, write the change logs up to a consistent cut, and apply them if due.
 
 use std::{
-    collections::BTreeSet,
+    cmp::Reverse,
+    collections::{BTreeSet, BinaryHeap, HashMap},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -36,7 +37,7 @@ use crate::{
     maintenance::MAINTENANCE_PERIOD_IN_INTERVALS,
     plan::{TablePlan, planner::Planner},
     restored,
-    source::{ListingCache, PartitionSurvey, ReadLimits, cursor, divergence},
+    source::{ListingCache, PartitionExtent, PartitionSurvey, cursor, divergence},
     status::{AtStage, Failure, Stage},
 };
 
@@ -109,6 +110,14 @@ impl DatabaseSession {
             is_stale: false,
             is_verified: false,
             row_counts: RowCounts::default(),
+        }
+    }
+
+    /// Limits the memory for reading a large row of any table.
+    pub fn limit_row_memory(&mut self, bytes: usize) {
+        for pair in &mut self.tables.pairs {
+            pair.log.row_memory = bytes;
+            pair.state.row_memory = bytes;
         }
     }
 
@@ -194,14 +203,17 @@ impl DatabaseCycle<'_> {
         if input.options.once && is_complete && !is_paused && self.failures.is_empty() {
             self.failures.extend(session.require_applied().at(Stage::Write).err());
         }
+        // The next cycle continues from this one's scan. If it failed at a large event, that scan would be lost.
+        let mut must_run_alone = input.is_alone && !is_complete;
         if !session.is_stale
             && (input.options.once && is_complete
                 || session.last_maintenance.elapsed() >= self.interval * MAINTENANCE_PERIOD_IN_INTERVALS)
         {
-            self.maintain().at(Stage::Maintenance)?;
+            must_run_alone |= !self.maintain().at(Stage::Maintenance)?;
         }
         self.session.tables.keys.release_memory().at(Stage::Write)?;
-        Ok(CycleOutcome { progress: Some(progress), is_complete, must_run_alone: false, failures: self.failures })
+        let is_complete = is_complete && !must_run_alone;
+        Ok(CycleOutcome { progress: Some(progress), is_complete, must_run_alone, failures: self.failures })
     }
 
     /// Refreshes the list of partitions and their offset ranges. Returns true if every partition is known, which a
@@ -219,24 +231,27 @@ impl DatabaseCycle<'_> {
             .collect();
         let topics: Vec<Topic> = metadata_topics.iter().map(|(topic, _)| topic.clone()).collect();
         let metadata_survey = block_on(source.survey(&topics, self.input.options.share, &mut session.listings));
-        let mut known = std::mem::take(&mut session.partitions);
-        let tables = database
-            .tables
-            .iter()
-            .enumerate()
-            .map(|(at, table)| (table_survey, table.topic.clone(), EventOrigin::Table(at)));
-        for (survey, topic, origin) in
-            tables.chain(metadata_topics.into_iter().map(|(topic, origin)| (&metadata_survey, topic, origin)))
-        {
+        let mut known: HashMap<_, _> =
+            session.partitions.drain(..).map(|partition| (partition.extent.id.clone(), partition)).collect();
+        let by_topic: HashMap<&Topic, &[PartitionExtent]> =
+            [table_survey, &metadata_survey].into_iter().flat_map(PartitionSurvey::by_topic).collect();
+        let tables =
+            database.tables.iter().enumerate().map(|(at, table)| (table.topic.clone(), EventOrigin::Table(at)));
+        for (topic, origin) in tables.chain(metadata_topics) {
             let progress = session.tables.progress_of(&origin)?;
-            for mut extent in survey.followed(&progress).filter(|extent| extent.id.topic == topic).cloned() {
-                let mut partition = match known.iter().position(|partition| partition.extent.id == extent.id) {
-                    Some(at) => known.swap_remove(at),
+            let survey = PartitionSurvey {
+                extents: by_topic.get(&topic).copied().unwrap_or_default().to_vec(),
+                ..PartitionSurvey::default()
+            };
+            let by_name = survey.followed_by_name(&progress);
+            for mut extent in survey.followed(&progress).cloned() {
+                let mut partition = match known.remove(&extent.id) {
+                    Some(partition) => partition,
                     None => {
                         let position = progress.get(&extent.id).unwrap_or_default();
                         let mut resumed = extent.resuming_at(&position);
                         if block_on(source.divergence(&resumed)).context(&extent.id)?.is_none() {
-                            block_on(source.learn_last_epoch(&mut resumed, &position, ReadLimits::NONE))
+                            block_on(source.learn_last_epoch(&mut resumed, &position, self.input.read_limits()))
                                 .context(&extent.id)?;
                         }
                         PartitionScan::new(
@@ -250,11 +265,10 @@ impl DatabaseCycle<'_> {
                 partition.is_at_end = false;
                 partition.extent = extent;
                 if partition.runs.is_empty() {
-                    let followed = survey.followed(&progress);
+                    let followed = by_name[&(&topic, partition.extent.id.number)].iter().copied();
                     let allows_plaintext = self.plan.rule.allows_plaintext;
                     let duplicates_end = restored::end_of_duplicates(
-                        source,
-                        self.input.stopping,
+                        self.input,
                         followed,
                         &partition.extent,
                         partition.next,
@@ -449,15 +463,16 @@ impl DatabaseCycle<'_> {
         let should_stop = || began.elapsed() > MAX_SCAN_TIME || input.stopping.is_cancelled();
         let mut scanner = Scanner::new(input, self.planner, self.database, self.blocked);
         let partitions = &mut self.session.partitions;
-        let mut unfinished: Vec<usize> = (0..partitions.len()).filter(|at| !partitions[*at].is_at_end).collect();
         // Scan the partition that is furthest behind in time first, because no cut can pass it.
-        while let Some(next) =
-            (0..unfinished.len()).min_by_key(|at| partitions[unfinished[*at]].last.sent_ms).filter(|_| !should_stop())
+        let unfinished = partitions.iter().enumerate().filter(|(_, partition)| !partition.is_at_end);
+        let mut unfinished: BinaryHeap<_> =
+            unfinished.map(|(at, partition)| Reverse((partition.last.sent_ms, at))).collect();
+        while !should_stop()
+            && let Some(Reverse((_, at))) = unfinished.pop()
         {
-            let partition = &mut partitions[unfinished[next]];
-            let scan_options = &all_scan_options[unfinished[next]];
-            if !scanner.scan_chunk(partition, scan_options, &should_stop).context(&partition.extent.id)? {
-                unfinished.swap_remove(next);
+            let partition = &mut partitions[at];
+            if scanner.scan_chunk(partition, &all_scan_options[at], &should_stop).context(&partition.extent.id)? {
+                unfinished.push(Reverse((partition.last.sent_ms, at)));
             }
             self.session.sent_ms = self.session.sent_ms.max(partition.last.sent_ms);
         }
@@ -511,10 +526,14 @@ impl DatabaseCycle<'_> {
         self.failures.extend(errors.into_iter().map(|error| Failure { stage: Stage::Decode, error }));
     }
 
-    /// Maintains the tables, and rescans blocked partitions in case they can now continue.
-    fn maintain(&mut self) -> Result<()> {
+    /// Maintains the tables, and rescans blocked partitions in case they can now continue. Returns false if a large row
+    /// needs a cycle that runs alone.
+    fn maintain(&mut self) -> Result<bool> {
         let mut errors = Vec::new();
         self.session.is_stale = !self.session.tables.maintain(self.input.stopping, &mut errors)?;
+        if errors.iter().any(|error| self.input.must_run_alone_for(error)) {
+            return Ok(false);
+        }
         self.session.last_maintenance = Instant::now();
         for error in errors.into_iter().map(|error| error.context(format_args!("maintenance of {}", self.plan.name))) {
             tracing::warn!("{error}");
@@ -523,9 +542,10 @@ impl DatabaseCycle<'_> {
         // A partition may be able to continue now, because a gap was repaired, a schema was registered, or the source
         // table was dropped.
         let partitions = &self.session.partitions;
+        let dropped = ingest::last_drops(partitions);
         for partition in partitions
             .iter()
-            .filter(|partition| matches!(partition.origin, EventOrigin::Table(at) if ingest::last_drop(partitions, at).is_some()))
+            .filter(|partition| matches!(partition.origin, EventOrigin::Table(at) if dropped.contains_key(&at)))
         {
             self.blocked.remove(&partition.extent.id);
         }
@@ -544,6 +564,6 @@ impl DatabaseCycle<'_> {
                 }
             }
         }
-        Ok(())
+        Ok(true)
     }
 }

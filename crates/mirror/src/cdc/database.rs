@@ -69,6 +69,7 @@ impl DatabaseMirror {
             Some(session) => session,
             None => DatabaseSession::new(DatabaseTables::open(lakehouse, &plan.name, database).at(Stage::Commit)?),
         };
+        session.limit_row_memory(input.record_memory());
         let failures = inspection.iter().filter_map(|inspection| inspection.connector_failure());
         let cycle = DatabaseCycle {
             input,

@@ -95,21 +95,24 @@ impl DatabaseTables {
             partitions.iter().map(|partition| partition.start.clone()).collect();
         let mut counts = RecordCounts::default();
         let mut commits: Vec<PendingCommit> = Vec::new();
+        let mut table_cuts = ingest::by_table(partitions, cut);
         for (at, (pair, table)) in self.pairs.iter_mut().zip(&database.tables).enumerate() {
-            let has_runs = partitions
-                .iter()
-                .zip(&cut.taken)
-                .any(|(partition, taken)| partition.origin == EventOrigin::Table(at) && *taken > 0);
-            let is_loaded = cut.reload.as_ref().is_some_and(|reload| reload.tables.contains_key(&at));
-            if !has_runs && !is_loaded && ingest::drops(partitions, cut, at).is_empty() {
+            let Some(table_cut) = table_cuts.remove(&at) else {
                 commits.push(None);
                 continue;
-            }
+            };
             let mut progress = Progress::of(&pair.log)?;
             let source =
                 inspection.and_then(|inspection| Some((&*inspection.postgres, inspection.table(&table.topic)?)));
-            let ingested =
-                ingest::run(input, partitions, cut, at, &table.rule, source, ChangeLogWriter::new(pair, &self.keys)?)?;
+            let ingested = ingest::run(
+                input,
+                partitions,
+                cut,
+                table_cut,
+                &table.rule,
+                source,
+                ChangeLogWriter::new(pair, &self.keys)?,
+            )?;
             for (partition, mut checkpoint) in ingested.positions {
                 checkpoint.position.epochs = partitions[partition].extent.read_epochs.before(checkpoint.position.next);
                 progress.set(&partitions[partition].extent.id, checkpoint.to_stored());

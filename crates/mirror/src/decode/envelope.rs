@@ -10,13 +10,16 @@ use jiter::{Jiter, Peek};
 use super::{
     Registry, avro,
     avro_schema::{Node, Schema},
-    connect, fields,
+    connect, cost, fields,
     frame::{Frame, Part, SchemaId},
     json,
     registry::RegisteredSchema,
     unprepared,
 };
-use crate::rows::{Fields, Value};
+use crate::{
+    record_memory,
+    rows::{Fields, Value},
+};
 
 const MAX_CACHED: usize = 1000;
 
@@ -176,6 +179,22 @@ impl Envelope {
             Encoding::Schemaless => json::decode(payload),
             Encoding::Inline(_) => json::decode(self.inline_payload(bytes)),
             Encoding::Avro(schema) => resolved_fields(avro::decode(schema, payload)?),
+        }
+    }
+
+    /// Decodes like `decode`, unless that and `typed` may take more than `spare_bytes`.
+    pub fn decode_within<'r>(&'r self, bytes: &'r [u8], spare_bytes: usize) -> Result<Fields<'r>> {
+        let exceeded = || record_memory::exceeded("decoding an event");
+        let payload = bytes.get(self.start..).unwrap_or_default();
+        // Converting a value to its Kafka Connect type may copy it.
+        let spare_bytes = spare_bytes.checked_sub(payload.len()).ok_or_else(exceeded)?;
+        match &self.encoding {
+            Encoding::Avro(schema) => {
+                let value = avro::decode_within(schema, payload, spare_bytes / cost::VALUE_BYTES);
+                resolved_fields(value.map_err(record_memory::refuse_if_exceeded)?)
+            }
+            _ if cost::json(payload) > spare_bytes => Err(exceeded()),
+            _ => self.decode(bytes),
         }
     }
 

@@ -11,16 +11,15 @@ use super::{
     table::{DataWriter, Table, WrittenFiles},
 };
 use crate::{
+    record_memory::LARGE_ROW_BYTES,
     rows::{Columns, MAX_ROW_BYTES, Spill, Value, evolve::SchemaDraft, transform::Row},
     settings::TableRule,
 };
 
 /// Rows are handed to the Parquet writer in batches of this size.
 const BATCH_BYTES: usize = 1 << 20;
-/// A row that takes more memory than this is a large row, which is spilled to disk and written by itself.
-const LARGE_ROW_BYTES: usize = 4 << 20;
 
-/// Writes rows of one schema to files.
+/// Writes rows of one schema to files. A large row is spilled to disk and written by itself.
 pub struct RowWriter {
     columns: Columns,
     /// The large rows that have not been written yet, each with its spilled values.

@@ -64,7 +64,7 @@ pub fn pass(table: &mut Table, stopping: &CancellationToken) -> Result<bool> {
             deletes.write(&file.path, (!living).set_indices().map(|position| Ok(position as i64)))?;
         } else if living.count_set_bits() > 0 {
             expected += living.count_set_bits() as u64;
-            file.read(table, &schema, |before, rows| {
+            file.read_to_copy(table, &schema, |before, rows| {
                 if before as usize + rows.num_rows() > living.len() {
                     bail!(DataLoss, "{} has more rows than its manifest says", file.path);
                 }

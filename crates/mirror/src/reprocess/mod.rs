@@ -74,7 +74,7 @@ pub struct ReprocessReport {
     pub previous_snapshot: Option<i64>,
 }
 
-fn open(lakehouse: &Arc<Lakehouse>, plan: &TablePlan) -> Result<Table> {
+fn open(lakehouse: &Arc<Lakehouse>, plan: &TablePlan, row_memory: usize) -> Result<Table> {
     if let Some(why) = &plan.config_error {
         bail!(Config, "{why}");
     }
@@ -92,7 +92,7 @@ fn open(lakehouse: &Arc<Lakehouse>, plan: &TablePlan) -> Result<Table> {
         );
     }
     let open = || {
-        let mut table = plan.layout().open(lakehouse)?;
+        let mut table = plan.layout().open(lakehouse)?.with_row_memory(row_memory);
         replace::repair_after_rollback(&mut table, &plan.rule)?;
         dead_letter::append_staged(&table, &Progress::of(&table)?)?;
         Ok(table)
@@ -113,10 +113,10 @@ pub fn run(
     scope: ReprocessScope,
     discards_edits: bool,
 ) -> Result<ReprocessReport> {
-    let table = open(lakehouse, plan)?;
+    let table = open(lakehouse, plan, input.record_memory())?;
     let progress = Progress::of(&table)?;
     let earlier_id = Edits::of(&table).last_reprocessing;
-    let mut dead_letter_table = dead_letter::open(lakehouse, &plan.name)?;
+    let mut dead_letter_table = dead_letter::open(lakehouse, &plan.name)?.with_row_memory(input.record_memory());
     if scope == ReprocessScope::AllRecords && !discards_edits {
         Edits::of(&table).require_none()?;
         Edits::of(&dead_letter_table).require_none().context(&dead_letter_table.name)?;

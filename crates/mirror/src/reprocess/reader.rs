@@ -27,7 +27,7 @@ use crate::{
     },
     settings::TableRule,
     source::{
-        PartitionExtent, ReadResult, fetch_size,
+        PartitionExtent, ReadResult, fetch_size, record_size,
         records::{Chunk, Chunker},
         throttle,
     },
@@ -181,7 +181,7 @@ impl<'a> RecordReader<'a> {
         let mut missing = 0;
         // Such a row is its record's only copy, so it stays while the record is bad.
         self.sink.writes_bad_records = false;
-        self.sink.batch_bytes = 0;
+
         self.index.is_recovering = true;
         bad_records::for_each(dead_letter_table, true, |bad| {
             if !self.index.find(&bad.identity)?.is_empty() {
@@ -196,6 +196,8 @@ impl<'a> RecordReader<'a> {
                 missing += 1;
                 return Ok(());
             };
+            // The row's page and its Arrow array stay in memory beside the record.
+            self.sink.batch_bytes = 3 * record_size(&record) as usize;
             self.take(&PartitionId { topic, topic_id: Uuid::ZERO, number: partition }, &[record], false)
         })?;
         Ok(missing)
@@ -211,7 +213,7 @@ impl<'a> RecordReader<'a> {
         let columns = table.arrow_schema_of(IDENTITY_COLUMNS.into_iter())?;
         for manifest_file in table.current_manifests()?.iter().filter(|it| it.content == ManifestContentType::Data) {
             for file in table.live_files(manifest_file)? {
-                if self.index.has_any(identity::offset_bounds(table, &file))? {
+                if self.index.has_any(identity::offset_bounds(table, &file)) {
                     StoredFile::of(&file).read(table, &columns, |_, rows| {
                         Identities::all(&rows)?.iter().try_for_each(|(_, row)| self.index.add_if_unread(row))
                     })?;
@@ -223,6 +225,7 @@ impl<'a> RecordReader<'a> {
 
     /// Writes the records' rows, and replaces columns whenever a record needs another type.
     fn take(&mut self, id: &PartitionId, mut records: &[Record], indexes_bad_records: bool) -> Result<()> {
+        let spare_bytes = self.input.record_memory().saturating_sub(self.sink.batch_bytes);
         loop {
             if self.input.stopping.is_cancelled() {
                 bail!(Deferred, "the command was stopped before the new rows were committed");
@@ -238,7 +241,8 @@ impl<'a> RecordReader<'a> {
                 let may_be_recovered =
                     self.recovered_offsets.is_some_and(|[low, high]| (low..=high).contains(&record.offset));
                 let offset_uses = offset_uses + usize::from(may_be_recovered);
-                let fingerprint = if offset_uses > 1 { self.fingerprinter.of_record(id, record)? } else { None };
+                let fingerprint =
+                    if offset_uses > 1 { self.fingerprinter.of_record(id, record, spare_bytes)? } else { None };
                 self.index.add(id, record, is_bad, fingerprint, offset_uses as i64)
             };
             self.sink.write_records(id, records, index).map_err(|failure| failure.error)?;
@@ -247,13 +251,13 @@ impl<'a> RecordReader<'a> {
             if new_types.is_empty() {
                 return Ok(());
             }
-            let mut table = self.sink.table().clone();
+            let mut table = self.sink.table().clone().with_row_memory(spare_bytes);
             match replace::replace_columns(&mut table, self.rule, &new_types) {
                 // Another writer has changed the table, and may have made the same change.
                 Err(error) if error.kind == Kind::Conflict && has_changed(&mut table, self.sink.table())? => {}
                 replaced => replaced?,
             }
-            self.sink.switch_table(table)?;
+            self.sink.switch_table(table.with_row_memory(self.input.record_memory()))?;
         }
     }
 

@@ -33,6 +33,9 @@ pub struct RecordIndex {
     /// The number that stands for each topic name and partition in the SQLite column `partition`.
     partitions: HashMap<String, HashMap<i32, i64>>,
     record_count: u64,
+    partition_count: i64,
+    /// The offsets that have a record in any partition.
+    offsets: RoaringTreemap,
     /// Whether any record has a fingerprint.
     pub has_fingerprints: bool,
     /// The ids of the records that repeat an indexed record of an earlier topic, and so need no row of their own.
@@ -68,6 +71,8 @@ impl RecordIndex {
             connection,
             partitions: HashMap::new(),
             record_count: 0,
+            partition_count: 0,
+            offsets: RoaringTreemap::new(),
             has_fingerprints: false,
             copies: RoaringTreemap::new(),
             is_recovering: false,
@@ -86,15 +91,17 @@ impl RecordIndex {
     ) -> Result<()> {
         self.has_fingerprints |= fingerprint.is_some();
         self.record_count += 1;
+        self.offsets.insert(record.offset.0.max(0) as u64);
         let number = match self.number_of(id.topic.as_str(), id.number) {
             Some(number) => number,
             None => {
-                let number = self.partitions.values().map(HashMap::len).sum::<usize>() as i64;
+                let number = self.partition_count;
+                self.partition_count += 1;
                 self.partitions.entry(id.topic.to_string()).or_default().insert(id.number, number);
                 number
             }
         };
-        if self.is_recovering && (offset_uses > 1 || self.has_in_partition(number, &(record.offset..=record.offset))?) {
+        if self.is_recovering && (offset_uses > 1 || self.has_in_partition(number, record.offset)?) {
             let [low, high] = self.recovered_offsets.unwrap_or([record.offset; 2]);
             self.recovered_offsets = Some([low.min(record.offset), high.max(record.offset)]);
         }
@@ -178,10 +185,6 @@ impl RecordIndex {
         self.partitions.get(topic)?.get(&partition).copied()
     }
 
-    fn numbers(&self) -> impl Iterator<Item = i64> {
-        self.partitions.values().flat_map(HashMap::values).copied()
-    }
-
     /// Returns the records that this row could have come from.
     pub fn find(&self, row: &Identity) -> Result<Vec<IndexedRecord>> {
         let Some(number) = self.number_of(row.topic, row.partition) else { return Ok(Vec::new()) };
@@ -217,18 +220,15 @@ impl RecordIndex {
     }
 
     /// Returns true if any partition has a record at one of these offsets.
-    pub fn has_any(&self, offsets: RangeInclusive<Offset>) -> Result<bool> {
-        for number in self.numbers() {
-            if self.has_in_partition(number, &offsets)? {
-                return Ok(true);
-            }
-        }
-        Ok(false)
+    pub fn has_any(&self, offsets: RangeInclusive<Offset>) -> bool {
+        let mut later = self.offsets.iter();
+        later.advance_to(offsets.start().0.max(0) as u64);
+        later.next().is_some_and(|offset| offset <= offsets.end().0.max(0) as u64)
     }
 
-    fn has_in_partition(&self, number: i64, offsets: &RangeInclusive<Offset>) -> Result<bool> {
-        let query = "SELECT 1 FROM records WHERE partition = ?1 AND offset BETWEEN ?2 AND ?3";
+    fn has_in_partition(&self, number: i64, offset: Offset) -> Result<bool> {
+        let query = "SELECT 1 FROM records WHERE partition = ?1 AND offset = ?2";
         let mut query = self.connection.prepare_cached(query).map_err(index_error)?;
-        query.exists((number, offsets.start().0, offsets.end().0)).map_err(index_error)
+        query.exists((number, offset.0)).map_err(index_error)
     }
 }

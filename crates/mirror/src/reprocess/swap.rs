@@ -279,7 +279,7 @@ impl<'a> Swap<'a> {
     /// Finds the rows to replace in one file. `matched` holds the records whose older row has already been found.
     fn search_file(&self, table: &Table, file: &DataFile, matched: &mut RoaringTreemap) -> Result<FileMatches> {
         let mut search = FileMatches::default();
-        if !self.index.has_any(identity::offset_bounds(table, file))? {
+        if !self.index.has_any(identity::offset_bounds(table, file)) {
             return Ok(search);
         }
         let is_main = self.target == SwapTarget::Rows;

@@ -8,7 +8,6 @@ mod rows;
 
 use coldlog_common::error::{Result, bail};
 use coldlog_format::kafka::{Offset, records::Record};
-use tokio_util::sync::CancellationToken;
 
 use self::{
     originals::{Comparison, Originals},
@@ -19,7 +18,7 @@ use crate::{
     iceberg::{progress::Progress, table::Table},
     settings::TableRule,
     source::{
-        PartitionExtent, RecordSource,
+        PartitionExtent,
         cursor::{CursorItem, RecordCursor},
     },
 };
@@ -54,14 +53,22 @@ impl<'a> DuplicateDetector<'a> {
     ) -> Option<Self> {
         let mirrored = progress.mirrored_from_other_topics(&current.id)?;
         Some(Self {
-            originals: Originals::of(input.source, namesakes.iter().copied(), current, rule.allows_plaintext),
+            originals: Originals::of(
+                input.source,
+                namesakes.iter().copied(),
+                current,
+                rule.allows_plaintext,
+                input.read_limits(),
+            ),
             rows: EarlierRows::new(input, table, rule, current, mirrored),
             skips_gaps: input.options.skip_gaps,
         })
     }
 
     /// Fails if nothing is left to show whether the record is new or repeats a row that another engine deleted.
-    pub fn classify(&mut self, table: &Table, record: &Record) -> Result<DuplicateStatus> {
+    /// `spare_bytes` is the memory that the record's batch leaves.
+    pub fn classify(&mut self, table: &Table, record: &Record, spare_bytes: usize) -> Result<DuplicateStatus> {
+        self.rows.spare_bytes = spare_bytes;
         Ok(match self.originals.compare(record)? {
             Comparison::Same => DuplicateStatus::Duplicate,
             Comparison::Gone if self.rows.may_have_been_deleted(table, record)? => {
@@ -96,19 +103,19 @@ impl<'a> DuplicateDetector<'a> {
 /// A Debezium record's timestamp is the time when it was sent. A record whose original is no longer archived therefore
 /// counts as a duplicate if it is no newer than the earlier topic's newest record.
 pub fn end_of_duplicates<'e>(
-    source: &RecordSource,
-    stopping: &CancellationToken,
+    input: RecordInput,
     followed: impl Iterator<Item = &'e PartitionExtent>,
     current: &PartitionExtent,
     mut next: Offset,
     allows_plaintext: bool,
 ) -> Result<Offset> {
-    let mut originals = Originals::of(source, followed, current, allows_plaintext);
+    let mut originals = Originals::of(input.source, followed, current, allows_plaintext, input.read_limits());
     let end = originals.end();
-    let mut copies = RecordCursor::new(source, current.clone(), next, allows_plaintext);
+    let mut copies =
+        RecordCursor::new(input.source, current.clone(), next, allows_plaintext, input.read_limits().shared_by(2));
     while let Some(item) = copies.take(end)? {
         match item {
-            _ if stopping.is_cancelled() => bail!(Deferred, "it was stopped"),
+            _ if input.stopping.is_cancelled() => bail!(Deferred, "it was stopped"),
             CursorItem::Record(copy) if matches!(originals.compare(&copy)?, Comparison::Same | Comparison::Gone) => {
                 next = copy.offset + 1
             }

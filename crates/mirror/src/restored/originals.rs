@@ -4,7 +4,7 @@ use coldlog_common::error::{Context, Kind, Result};
 use coldlog_format::kafka::{Offset, records::Record};
 
 use crate::source::{
-    PartitionExtent, RecordSource,
+    PartitionExtent, ReadLimits, RecordSource,
     cursor::{CursorItem, RecordCursor},
 };
 
@@ -22,6 +22,8 @@ pub enum Comparison {
 pub struct Originals<'a> {
     source: &'a RecordSource,
     allows_plaintext: bool,
+    /// The limits for reading each earlier topic.
+    limits: ReadLimits,
     topics: Vec<Original<'a>>,
 }
 
@@ -33,12 +35,13 @@ struct Original<'a> {
 
 impl<'a> Originals<'a> {
     /// Selects the same partition as `current` in the earlier topics of its name. `followed` must include
-    /// those partitions, with older topics first.
+    /// those partitions, with older topics first. They get half of `limits`, and the other half is for the copy.
     pub fn of<'e>(
         source: &'a RecordSource,
         followed: impl Iterator<Item = &'e PartitionExtent>,
         current: &PartitionExtent,
         allows_plaintext: bool,
+        limits: ReadLimits,
     ) -> Self {
         let earlier = followed.take_while(|extent| extent.id != current.id);
         let earlier =
@@ -46,7 +49,8 @@ impl<'a> Originals<'a> {
         let original = |extent: &PartitionExtent| {
             Some(Original { newest_ms: extent.newest_archived_ms()?, extent: extent.clone(), cursor: None })
         };
-        Self { source, allows_plaintext, topics: earlier.filter_map(original).collect() }
+        let topics: Vec<Original> = earlier.filter_map(original).collect();
+        Self { source, allows_plaintext, limits: limits.shared_by(2 * topics.len()), topics }
     }
 
     pub fn end(&self) -> Offset {
@@ -63,8 +67,9 @@ impl<'a> Originals<'a> {
             // discarded.
             cursor.take_if(|cursor| cursor.next > record.offset);
             let source = self.source;
-            let cursor = cursor
-                .get_or_insert_with(|| RecordCursor::new(source, extent.clone(), record.offset, self.allows_plaintext));
+            let cursor = cursor.get_or_insert_with(|| {
+                RecordCursor::new(source, extent.clone(), record.offset, self.allows_plaintext, self.limits)
+            });
             let found = record_at(cursor, record.offset).map_err(|error| match error.kind {
                 Kind::DataLoss => {
                     error.with_advice("restore that object, or purge that topic with `coldlog gc --topic-id`")

@@ -1,6 +1,7 @@
 //! Looks for a record among the rows that a table has from the earlier topics of its name.
 
 use std::{
+    cmp::Reverse,
     collections::HashSet,
     ops::{Range, RangeInclusive},
 };
@@ -47,13 +48,17 @@ pub struct EarlierRows<'a> {
     has_warned_of_deletes: bool,
     has_warned_of_contents: bool,
     window: Option<Window<'a>>,
+    /// The memory for reading a row, or for converting a record to one.
+    pub spare_bytes: usize,
 }
 
 /// The partition's rows in one range of offsets.
 struct Window<'a> {
     offsets: Range<Offset>,
     dead_letter_table: Option<Table>,
-    /// The files with offsets in the window that have not been read yet.
+    /// The files that start after the last offset that was looked up, in descending order of their first offset.
+    later: Vec<Candidate>,
+    /// The files that span that offset and have not been read yet.
     unread: Vec<Candidate>,
     /// A temporary index of the rows from the files that have been read.
     index: Connection,
@@ -90,6 +95,7 @@ impl<'a> EarlierRows<'a> {
             has_warned_of_deletes: false,
             has_warned_of_contents: false,
             window: None,
+            spare_bytes: 0,
         }
     }
 
@@ -104,11 +110,12 @@ impl<'a> EarlierRows<'a> {
             return Ok(false);
         }
         let id = self.id.clone();
+        let spare_bytes = self.spare_bytes;
         let rule = self.rule;
         let window = self.load(table, record.offset, None)?;
         let mut query = window.index.prepare_cached("SELECT 1 FROM stored WHERE offset = ?1").map_err(index_error)?;
         let has_row = query.exists([record.offset.0]).map_err(index_error)?;
-        Ok(!has_row && !window.fingerprinter.is_filtered_out(rule, &id, record)?)
+        Ok(!has_row && !window.fingerprinter.is_filtered_out(rule, &id, record, spare_bytes)?)
     }
 
     /// Returns true if a row has the record's offset, timestamp and key, and nothing shows that its contents differ.
@@ -117,6 +124,7 @@ impl<'a> EarlierRows<'a> {
             return Ok(false);
         }
         let id = self.id.clone();
+        let spare_bytes = self.spare_bytes;
         let edits = self.edits;
         let window = self.load(table, record.offset, identity::storable_timestamp(record.timestamp))?;
         let rows = window.find(record)?;
@@ -135,7 +143,7 @@ impl<'a> EarlierRows<'a> {
         if edits.require_none().is_err() || window.has_changed_columns {
             return Ok(true);
         }
-        let Some(own) = window.fingerprinter.of_record(&id, record)? else { return Ok(true) };
+        let Some(own) = window.fingerprinter.of_record(&id, record, spare_bytes)? else { return Ok(true) };
         let has_row =
             rows.iter().any(|row| row.as_ref().is_none_or(|row| !row.differs_from(&own, window.has_lost_fields)));
         if !has_row && !std::mem::replace(&mut self.has_warned_of_contents, true) {
@@ -156,11 +164,13 @@ impl<'a> EarlierRows<'a> {
             None => self.begin_window(table, offset)?,
         };
         let window = self.window.insert(window);
-        let may_have = |it: &mut Candidate| {
-            it.offsets.contains(&offset) && time_ms.is_none_or(|time_ms| it.micros.contains(&(time_ms * 1000)))
-        };
+        // A lookup of an earlier offset begins a new window, so the files that end before this one can be forgotten.
+        window.offsets.start = offset;
+        window.unread.extend(std::iter::from_fn(|| window.later.pop_if(|it| *it.offsets.start() <= offset)));
+        window.unread.retain(|it| *it.offsets.end() >= offset);
+        let may_have = |it: &mut Candidate| time_ms.is_none_or(|time_ms| it.micros.contains(&(time_ms * 1000)));
         for candidate in window.unread.extract_if(.., may_have).collect::<Vec<_>>() {
-            window.read(table, self.rule, &self.id, &candidate)?;
+            window.read(table, self.rule, &self.id, &candidate, self.spare_bytes)?;
         }
         Ok(window)
     }
@@ -168,7 +178,7 @@ impl<'a> EarlierRows<'a> {
     fn begin_window(&self, main: &Table, start: Offset) -> Result<Window<'a>> {
         let offsets = start..start.saturating_add(WINDOW);
         let dead_letter_table = Table::load(&main.lakehouse, &main.name.dead_letter_table())?;
-        let mut unread = Vec::new();
+        let mut later = Vec::new();
         let mut seen_paths = HashSet::new();
         for table in dead_letter_table.iter().chain([main]) {
             for snapshot in self.snapshots_to_search(table) {
@@ -184,14 +194,16 @@ impl<'a> EarlierRows<'a> {
                     });
                     let in_window =
                         candidates.filter(|it| *it.offsets.end() >= start && *it.offsets.start() < offsets.end);
-                    unread.extend(in_window.filter(|it| seen_paths.insert(it.file.path.clone())));
+                    later.extend(in_window.filter(|it| seen_paths.insert(it.file.path.clone())));
                 }
             }
         }
+        later.sort_by_key(|it| Reverse(*it.offsets.start()));
         Ok(Window {
             offsets,
             dead_letter_table,
-            unread,
+            later,
+            unread: Vec::new(),
             index: main.lakehouse.scratch_database(CREATE_TABLE)?,
             fingerprinter: Fingerprinter::new(self.input, main, self.rule)?,
             has_lost_fields: has_lost_fields(main),
@@ -213,8 +225,16 @@ impl<'a> EarlierRows<'a> {
 
 impl Window<'_> {
     /// Indexes the file's rows that are in this partition and window.
-    fn read(&self, main: &Table, rule: &TableRule, id: &PartitionId, candidate: &Candidate) -> Result<()> {
+    fn read(
+        &self,
+        main: &Table,
+        rule: &TableRule,
+        id: &PartitionId,
+        candidate: &Candidate,
+        spare_bytes: usize,
+    ) -> Result<()> {
         let table = self.dead_letter_table.as_ref().filter(|_| candidate.has_dead_letters).unwrap_or(main);
+        let table = &table.clone().with_row_memory(spare_bytes);
         let schema = table.metadata().current_schema();
         let mut insert = self.index.prepare("INSERT INTO stored VALUES (?1, ?2, ?3, ?4, ?5)").map_err(index_error)?;
         let is_wanted = |(_, row): &(usize, Identity)| {

@@ -202,8 +202,14 @@ impl Worker {
                     self.must_run_alone = outcome.must_run_alone;
                     failures.append(&mut outcome.failures);
                 }
+                Err(failure) if mirror.input(is_alone).must_run_alone_for(&failure.error) => {
+                    has_more = true;
+                    self.must_run_alone = true;
+                }
                 Err(failure) => failures.push(failure),
             }
+            // A cycle among other jobs would stop at the same record without a failure, and so hide this one.
+            self.must_run_alone |= is_alone && failures.iter().any(|failure| OverBudget::caused(&failure.error));
         }
         let is_paused = |topic: &Topic| commands.mirror_pauses.for_topic(topic.as_str(), runtime::now_ms()).is_some();
         let state = match () {

@@ -5,15 +5,20 @@ use std::collections::VecDeque;
 use coldlog_common::error::{Error, Kind, Result};
 use coldlog_core::read::Batch;
 use coldlog_format::kafka::{Offset, records::Record};
+use coldlog_kafka_client::FetchSize;
 
 use super::{PartitionExtent, ReadLimits, ReadResult, RecordSource, Unpacker, fetch_size};
-use crate::{blocking_pool::block_on, status::SkipCause};
+use crate::{blocking_pool::block_on, record_memory::refuse_if_exceeded, status::SkipCause};
 
 /// A blocking iterator over one partition's records.
 pub struct RecordCursor<'a> {
     source: &'a RecordSource,
     pub extent: PartitionExtent,
     allows_plaintext: bool,
+    /// The limits for the next batch. A batch or a record that exceeds them is an error, and is never skipped.
+    pub limits: ReadLimits,
+    /// The size of each fetch, unless its first batch is larger.
+    pub fetch_bytes: usize,
     /// The next offset to read. Every record before it has been returned.
     pub next: Offset,
     /// The offset at which the last fetch ended.
@@ -22,6 +27,10 @@ pub struct RecordCursor<'a> {
     /// The batch whose parts are being read.
     unpacker: Option<Unpacker<'a>>,
     records: VecDeque<Record>,
+    /// The size of the last fetch.
+    fetched_bytes: usize,
+    /// The size of the last decompressed part.
+    part_bytes: usize,
 }
 
 /// The result of one step of a `RecordCursor`.
@@ -34,17 +43,42 @@ pub enum CursorItem {
 }
 
 impl<'a> RecordCursor<'a> {
-    pub fn new(source: &'a RecordSource, extent: PartitionExtent, next: Offset, allows_plaintext: bool) -> Self {
+    pub fn new(
+        source: &'a RecordSource,
+        extent: PartitionExtent,
+        next: Offset,
+        allows_plaintext: bool,
+        limits: ReadLimits,
+    ) -> Self {
         Self {
             source,
             extent,
             allows_plaintext,
+            limits,
+            fetch_bytes: fetch_size(limits).max_bytes,
             next,
             fetched: next,
             batches: VecDeque::new(),
             unpacker: None,
             records: VecDeque::new(),
+            fetched_bytes: 0,
+            part_bytes: 0,
         }
+    }
+
+    /// Estimates the memory that the cursor holds, including the record that it returned last.
+    pub fn held_bytes(&self) -> usize {
+        self.fetched_bytes + self.part_bytes
+    }
+
+    /// Frees what has been read ahead. The next call of `take` fetches it again.
+    pub fn release(&mut self) {
+        self.batches.clear();
+        self.unpacker = None;
+        self.records = VecDeque::new();
+        self.fetched = self.next;
+        self.fetched_bytes = 0;
+        self.part_bytes = 0;
     }
 
     /// Returns the next item, or None at `end` or if there is no more to read yet.
@@ -58,18 +92,19 @@ impl<'a> RecordCursor<'a> {
                     None => continue,
                 }
             }
-            let next_batch = || Some(self.source.unpack(self.batches.pop_front()?, ReadLimits::NONE));
+            let next_batch = || Some(self.source.unpack(self.batches.pop_front()?, self.limits));
             if let Some(mut batch) = self.unpacker.take().or_else(next_batch) {
-                let unpacked = batch.visit_part(|record, _| {
+                let is_compressed = batch.header.codec() != 0;
+                let unpacked = batch.visit_part(|record, part_bytes| {
+                    self.part_bytes = if is_compressed { part_bytes } else { 0 };
                     self.records.push_back(record);
                     Ok(())
                 });
-                if let Err(error) = unpacked {
+                if let Err(error) = unpacked.map_err(refuse_if_exceeded) {
                     self.records.clear();
                     if error.kind != Kind::Invalid {
                         // A later call must fetch the rest of the batch again.
-                        self.batches.clear();
-                        self.fetched = self.next;
+                        self.release();
                         return Err(error);
                     }
                     self.next = self.next.max(batch.header.last_offset + 1);
@@ -79,13 +114,16 @@ impl<'a> RecordCursor<'a> {
             } else if self.next < self.fetched {
                 self.next = self.fetched.min(end);
             } else {
-                match block_on(self.source.read(
-                    &mut self.extent,
-                    self.next,
-                    fetch_size(ReadLimits::NONE),
-                    self.allows_plaintext,
-                ))? {
-                    ReadResult::Batches { batches, next } => (self.batches, self.fetched) = (batches.into(), next),
+                let max_batch_bytes =
+                    self.limits.record_bytes.max(ReadLimits::SMALL.record_bytes).min(self.limits.max_batch_bytes());
+                let size = FetchSize { max_bytes: self.fetch_bytes, max_batch_bytes };
+                let found = block_on(self.source.read(&mut self.extent, self.next, size, self.allows_plaintext));
+                match found.map_err(refuse_if_exceeded)? {
+                    ReadResult::Batches { batches, next } => {
+                        self.fetched_bytes = batches.iter().map(|batch| batch.bytes.len()).sum();
+                        self.batches = batches.into();
+                        self.fetched = next;
+                    }
                     ReadResult::Missing { until, cause } => {
                         self.next = until.min(end);
                         return Ok(Some(CursorItem::Missing(cause)));
@@ -101,7 +139,8 @@ impl<'a> RecordCursor<'a> {
 /// Returns the timestamp of the partition's last record, if that can be read.
 pub fn last_timestamp(source: &RecordSource, extent: &PartitionExtent) -> Option<i64> {
     // Start two offsets before the end, because the last offset may be a transaction marker.
-    let mut cursor = RecordCursor::new(source, extent.clone(), (extent.end() - 2).max(Offset::ZERO), true);
+    let mut cursor =
+        RecordCursor::new(source, extent.clone(), (extent.end() - 2).max(Offset::ZERO), true, ReadLimits::SMALL);
     let mut last = None;
     while let Ok(Some(item)) = cursor.take(extent.end()) {
         last = if let CursorItem::Record(record) = item { Some(record.timestamp) } else { last };

@@ -48,11 +48,15 @@ impl ListingCache {
 }
 
 impl PartitionSurvey {
+    /// Returns the partitions of each topic name.
+    pub fn by_topic(&self) -> impl Iterator<Item = (&Topic, &[PartitionExtent])> {
+        self.extents.chunk_by(|a, b| a.id.topic == b.id.topic).map(|extents| (&extents[0].id.topic, extents))
+    }
+
     /// Returns the partitions that the table reads. If a topic was recreated, the table starts at the oldest topic of
     /// that name that it has already read from, or else at the current topic.
     pub fn followed(&self, progress: &Progress) -> impl Iterator<Item = &PartitionExtent> {
-        let names = self.extents.chunk_by(|a, b| a.id.topic == b.id.topic);
-        names.flat_map(|extents| {
+        self.by_topic().flat_map(|(_, extents)| {
             extents.iter().skip_while(|extent| !extent.is_current && !progress.has_topic_of(&extent.id))
         })
     }

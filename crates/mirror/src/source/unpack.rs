@@ -46,10 +46,13 @@ pub struct ReadLimits {
 }
 
 impl ReadLimits {
-    /// Reads every batch and record.
-    pub const NONE: Self = Self { record_bytes: usize::MAX, allows_large_batches: true };
     /// Reads only small batches.
     pub const SMALL: Self = Self { record_bytes: PART_BYTES, allows_large_batches: false };
+
+    /// Returns the limits for each of `count` readers whose records are in memory together.
+    pub fn shared_by(self, count: usize) -> Self {
+        Self { record_bytes: self.record_bytes / count.max(1), ..self }
+    }
 
     /// Returns the size of the largest batch that may be fetched.
     pub fn max_batch_bytes(self) -> usize {

@@ -116,7 +116,7 @@ pub fn run(
     survey: &PartitionSurvey,
     commands: &ControlState,
 ) -> Result<CycleOutcome, Failure> {
-    let mut table = plan.layout().open(lakehouse).at(Stage::Commit)?;
+    let mut table = plan.layout().open(lakehouse).at(Stage::Commit)?.with_row_memory(input.record_memory());
     replace::repair_after_rollback(&mut table, &plan.rule).at(Stage::Write)?;
     let mut progress = Progress::of(&table).at(Stage::Commit)?;
     let appended_through = dead_letter::append_staged(&table, &progress).at(Stage::Commit)?;
@@ -451,8 +451,11 @@ impl<'a> TopicCycle<'a> {
         }
 
         self.sink.batch_bytes = batch_bytes;
+        let spare_bytes = self.input.record_memory().saturating_sub(batch_bytes);
         let classify = |record: &Record| {
-            duplicates.as_mut().map_or(Ok(DuplicateStatus::Unique), |it| it.classify(self.sink.table(), record))
+            duplicates
+                .as_mut()
+                .map_or(Ok(DuplicateStatus::Unique), |it| it.classify(self.sink.table(), record, spare_bytes))
         };
         let statuses = chunk.iter().map(classify).collect::<Result<Vec<_>>>().at(Stage::Read)?;
         let mut rest = &chunk[..];

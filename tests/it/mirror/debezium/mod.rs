@@ -4,6 +4,7 @@ mod catalogs;
 mod columns;
 mod commits;
 mod extreme_times;
+mod large_rows;
 mod rejected_input;
 mod restored_topics;
 mod snapshots;

@@ -78,7 +78,7 @@ impl TablePair {
         let mut row_number = first_row_number;
         let mut found = 0;
         for file in log_files(log, &applied, from)? {
-            file.read(log, &schema, |_, rows| {
+            file.read_to_copy(log, &schema, |_, rows| {
                 if stopping.is_cancelled() {
                     bail!(Deferred, "the apply was interrupted because the mirror is stopping");
                 }

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use coldlog_common::error::{Context, Error, Kind, Result, bail};
+use coldlog_common::{
+    error::{Context, Error, Kind, Result, bail},
+    memory_budget::OverBudget,
+};
 use coldlog_format::kafka::{Topic, records::Record};
 
 use super::{
@@ -179,7 +182,9 @@ impl<'a> EventConverter<'a> {
             .map(|key| Ok((envelopes.of(topic, record, Part::Key)?, key)))
             .transpose()
             .map_err(classify_error)?;
-        let key = keyed.as_ref().map(|(envelope, key)| envelope.typed(envelope.decode(key)?)).transpose();
+        let spare_bytes = self.log_writer.spare_bytes;
+        let key =
+            keyed.as_ref().map(|(envelope, key)| envelope.typed(envelope.decode_within(key, spare_bytes)?)).transpose();
         let key = key.context("the record's key").map_err(classify_error)?.unwrap_or_default();
         let (mut row, table) = self.decode_row(event, &envelope, value).map_err(classify_error)?;
         if !event.has_key && !self.admit_keyless(event).map_err(classify_error)? {
@@ -245,6 +250,10 @@ impl<'a> EventConverter<'a> {
         });
         self.deleted_at = is_delete.then_some(event.lsn);
         self.advance_checkpoint(event);
+        // A large row is written before the next record is read. A delete waits, since it may be half of a key change.
+        if !is_delete {
+            self.log_writer.write_if_due()?;
+        }
         Ok(())
     }
 
@@ -465,8 +474,9 @@ impl<'a> EventConverter<'a> {
     /// Adds a row to the change log. If the row does not fit the schema, retries without the `missing_columns`. If
     /// `is_untyped` is true, the schema is extended with types inferred from the row before that retry.
     fn push(&mut self, mut row: Value, missing_columns: &[String], is_untyped: bool) -> Result<(), ConversionError> {
-        if self.log_writer.push(&row).is_ok() {
-            return Ok(());
+        match self.log_writer.push(&row) {
+            Err(error) if !OverBudget::caused(&error) => {}
+            pushed => return Ok(pushed?),
         }
         if let Value::Struct(fields) = &mut row {
             fields.retain(|(name, _)| !missing_columns.iter().any(|hole| hole == name));
@@ -483,6 +493,12 @@ impl<'a> EventConverter<'a> {
                 format!("column {error}; put it in `drop`, or declare its type in `schema` and {TAKE_A_SNAPSHOT}"),
             )
         };
-        self.log_writer.push(&row).map_err(|error| ConversionError::Event(remedy(error)))
+        self.log_writer.push(&row).map_err(|error| {
+            if OverBudget::caused(&error) {
+                ConversionError::Other(error)
+            } else {
+                ConversionError::Event(remedy(error))
+            }
+        })
     }
 }

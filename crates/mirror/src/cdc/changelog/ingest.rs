@@ -1,8 +1,14 @@
 //! The second pass, which reads one table's partitions up to a cut and writes them to its change log in stream order.
 
-use std::collections::VecDeque;
+use std::{
+    cmp::Reverse,
+    collections::{BinaryHeap, HashMap, VecDeque},
+};
 
-use coldlog_common::error::{Error, Kind, Result};
+use coldlog_common::{
+    error::{Context, Error, Kind, Result},
+    memory_budget::OverBudget,
+};
 use coldlog_format::kafka::{Offset, PartitionId, records::Record};
 
 use super::{
@@ -26,6 +32,7 @@ use crate::{
     commit_cycle::RecordInput,
     decode::{Envelopes, Part},
     iceberg::table::SnapshotChange,
+    record_memory,
     settings::TableRule,
     source::{
         cursor::{CursorItem, RecordCursor},
@@ -33,6 +40,12 @@ use crate::{
     },
     status::{RecordCounts, SkipCause},
 };
+
+/// The bytes that the readers of one table fetch together, unless each would get less than `MIN_FETCH_BYTES`.
+const FETCH_BYTES: usize = 8 << 20;
+const MIN_FETCH_BYTES: usize = 16 << 10;
+/// The memory that the readers of one table may hold before it counts against the limit for a record.
+const READ_AHEAD_BYTES: usize = 48 << 20;
 
 /// The uncommitted result of ingesting one table.
 pub struct IngestOutput {
@@ -77,31 +90,67 @@ struct Ingest<'a> {
     converter: EventConverter<'a>,
     envelopes: Envelopes<'a>,
     counts: RecordCounts,
+    /// The memory that all readers hold.
+    held_bytes: usize,
 }
 
-/// Returns the table's drop messages within the cut, in stream order.
-pub fn drops<'a>(partitions: &'a [PartitionScan], cut: &Cut, table: usize) -> VecDeque<DropMessage<'a>> {
-    let of_messages =
-        partitions.iter().zip(&cut.taken).filter(|(partition, _)| partition.origin == EventOrigin::Messages);
-    let runs =
-        of_messages.flat_map(|(partition, taken)| partition.runs.range(..taken).map(move |run| (partition, run)));
-    let mut drops: Vec<DropMessage> = runs
-        .filter(|(_, run)| matches!(run.kind, RunKind::Message(Some(dropped)) if dropped == table))
-        .map(|(partition, run)| (run.event, &partition.extent.id, run.offset))
-        .collect();
-    drops.sort_by_key(|(event, ..)| event.position());
-    drops.into()
+/// One table's part of a cut.
+#[derive(Default)]
+pub struct TableCut<'a> {
+    /// The indexes of the table's partitions.
+    partitions: Vec<usize>,
+    /// The table's drop messages within the cut, in stream order.
+    drops: Vec<DropMessage<'a>>,
+    /// The position of the table's last scanned drop message, even if it is beyond the cut.
+    dropped_at: Option<StreamPosition>,
+    /// Whether the cut loads a snapshot of the table and, if so, whether that replaces all of its rows.
+    is_whole_snapshot: Option<bool>,
+    has_runs: bool,
 }
 
-/// Returns the position of the table's last scanned drop message, even if it is beyond the cut.
-pub fn last_drop(partitions: &[PartitionScan], table: usize) -> Option<StreamPosition> {
-    let runs = partitions
-        .iter()
-        .filter(|partition| partition.origin == EventOrigin::Messages)
-        .flat_map(|partition| &partition.runs);
-    runs.filter(|run| matches!(run.kind, RunKind::Message(Some(dropped)) if dropped == table))
-        .map(|run| run.event.position())
-        .max()
+/// Splits a cut by the index of each table that it changes.
+pub fn by_table<'a>(partitions: &'a [PartitionScan], cut: &Cut) -> HashMap<usize, TableCut<'a>> {
+    let mut tables = HashMap::<usize, TableCut>::new();
+    for (at, (partition, taken)) in partitions.iter().zip(&cut.taken).enumerate() {
+        match partition.origin {
+            EventOrigin::Table(table) => {
+                let table = tables.entry(table).or_default();
+                table.partitions.push(at);
+                table.has_runs |= *taken > 0;
+            }
+            EventOrigin::Messages => {
+                for run in partition.runs.range(..taken) {
+                    if let RunKind::Message(Some(table)) = run.kind {
+                        tables.entry(table).or_default().drops.push((run.event, &partition.extent.id, run.offset));
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+    for (table, is_whole) in cut.reload.iter().flat_map(|reload| &reload.tables) {
+        tables.entry(*table).or_default().is_whole_snapshot = Some(*is_whole);
+    }
+    let last_drops = last_drops(partitions);
+    tables.retain(|_, table| table.has_runs || table.is_whole_snapshot.is_some() || !table.drops.is_empty());
+    for (at, table) in &mut tables {
+        table.drops.sort_by_key(|(event, ..)| event.position());
+        table.dropped_at = last_drops.get(at).copied();
+    }
+    tables
+}
+
+/// Returns the position of the last scanned drop message for the index of each table that has one.
+pub fn last_drops(partitions: &[PartitionScan]) -> HashMap<usize, StreamPosition> {
+    let mut last = HashMap::<usize, StreamPosition>::new();
+    let of_messages = partitions.iter().filter(|partition| partition.origin == EventOrigin::Messages);
+    for run in of_messages.flat_map(|partition| &partition.runs) {
+        if let RunKind::Message(Some(table)) = run.kind {
+            let position = last.entry(table).or_insert(run.event.position());
+            *position = run.event.position().max(*position);
+        }
+    }
+    last
 }
 
 /// Writes the files for one table's part of a cut, without committing them.
@@ -109,19 +158,17 @@ pub fn run(
     input: RecordInput,
     partitions: &[PartitionScan],
     cut: &Cut,
-    table: usize,
+    table: TableCut,
     rule: &TableRule,
     source: Option<(&Postgres, &SourceTable)>,
     log_writer: ChangeLogWriter,
 ) -> Result<IngestOutput, IngestError> {
     let first = log_writer.logged.sequence;
-    let mut drops = drops(partitions, cut, table);
-    let has_siblings = partitions
-        .iter()
-        .any(|partition| partition.origin == EventOrigin::Table(table) && partition.extent.id.number > 0);
+    let mut drops = VecDeque::from(table.drops);
+    let has_siblings = table.partitions.iter().any(|at| partitions[*at].extent.id.number > 0);
     let stream = StreamProperties {
         is_in_order: !input.options.per_table || !has_siblings,
-        dropped_at: last_drop(partitions, table),
+        dropped_at: table.dropped_at,
         may_lack_events: input.options.skip_gaps || input.options.accepts_divergence,
         nullable_defaults: source.map(|(_, source)| {
             source.mirrored_columns(rule).filter(|it| it.has_nullable_default).map(|it| it.name.clone()).collect()
@@ -129,12 +176,20 @@ pub fn run(
     };
     let converter = EventConverter::new(log_writer, rule, stream, NestedArrayCheck::new(source));
     let envelopes = Envelopes::new(input.registry);
-    let mut ingest = Ingest { input, partitions, converter, envelopes, counts: RecordCounts::default() };
+    let mut ingest = Ingest { input, partitions, converter, envelopes, counts: RecordCounts::default(), held_bytes: 0 };
+    let fetch_bytes = (FETCH_BYTES / table.partitions.len().max(1)).max(MIN_FETCH_BYTES);
     let cursor = |partition: &PartitionScan, offset: Offset| {
-        RecordCursor::new(input.source, partition.extent.clone(), offset, rule.allows_plaintext)
+        let mut cursor = RecordCursor::new(
+            input.source,
+            partition.extent.clone(),
+            offset,
+            rule.allows_plaintext,
+            input.read_limits(),
+        );
+        cursor.fetch_bytes = cursor.fetch_bytes.min(fetch_bytes);
+        cursor
     };
-    let table_partitions =
-        partitions.iter().enumerate().filter(|(_, partition)| partition.origin == EventOrigin::Table(table));
+    let table_partitions = table.partitions.iter().map(|at| (*at, &partitions[*at]));
     let mut readers: Vec<PartitionReader> = table_partitions
         .map(|(at, partition)| PartitionReader {
             at,
@@ -144,8 +199,7 @@ pub fn run(
             head: None,
         })
         .collect();
-    if let Some((reload, is_whole)) = cut.reload.as_ref().and_then(|reload| Some((reload, *reload.tables.get(&table)?)))
-    {
+    if let Some((reload, is_whole)) = cut.reload.as_ref().zip(table.is_whole_snapshot) {
         for reader in &mut readers {
             let partition = &partitions[reader.at];
             reader.end = partition.offset_of(
@@ -213,25 +267,32 @@ impl Ingest<'_> {
     ) -> Result<(), IngestError> {
         let to_ingest_error = |id: &PartitionId, offset: Offset, refusal| match refusal {
             ConversionError::Event(error) => IngestError::Blocked(id.clone(), offset, error),
+            ConversionError::Other(error) if OverBudget::caused(&error) => {
+                IngestError::Failed(error.context(format_args!("{id}: stopped at offset {offset}")))
+            }
             ConversionError::Other(error) => IngestError::Failed(error),
         };
         readers.iter_mut().try_for_each(|reader| self.advance(reader))?;
+        let head_of =
+            |(at, reader): (usize, &PartitionReader)| Some(Reverse((merge_key(&reader.head.as_ref()?.0), at)));
+        let mut heads: BinaryHeap<_> = readers.iter().enumerate().filter_map(head_of).collect();
         loop {
             if self.input.stopping.is_cancelled() {
                 return Err(IngestError::Stopping);
             }
-            let heads = readers.iter_mut().filter_map(|reader| Some((merge_key(&reader.head.as_ref()?.0), reader)));
-            let next = heads.min_by_key(|(merge_key, _)| *merge_key);
+            let next = heads.peek();
             // A drop message has the LSN at which it ends. The next change can have that same LSN, so the message goes
             // first on a tie.
             if let Some((event, id, offset)) = drops
-                .pop_front_if(|(drop, ..)| next.as_ref().is_none_or(|((position, ..), _)| drop.position() <= *position))
+                .pop_front_if(|(drop, ..)| next.is_none_or(|Reverse(((position, ..), _))| drop.position() <= *position))
             {
                 self.converter.truncate(&event).map_err(|refusal| to_ingest_error(id, offset, refusal))?;
                 continue;
             }
-            let Some((_, reader)) = next else { return Ok(()) };
+            let Some(Reverse((_, at))) = heads.pop() else { return Ok(()) };
+            let reader = &mut readers[at];
             if let Some((event, record)) = reader.head.take() {
+                self.converter.log_writer.spare_bytes = self.spare_bytes(&record);
                 let taken = self.converter.convert(
                     &event,
                     reader.at,
@@ -242,7 +303,14 @@ impl Ingest<'_> {
                 taken.map_err(|refusal| to_ingest_error(&reader.cursor.extent.id, record.offset, refusal))?;
             }
             self.advance(reader)?;
+            heads.extend(head_of((at, reader)));
         }
+    }
+
+    /// Returns the memory that the readers leave for decoding and writing one of their records.
+    fn spare_bytes(&self, record: &Record) -> usize {
+        let held_bytes = self.held_bytes.saturating_sub(READ_AHEAD_BYTES).max(record_size(record) as usize);
+        self.input.record_memory().saturating_sub(held_bytes)
     }
 
     /// Advances the reader to its next event that is not a duplicate.
@@ -252,10 +320,20 @@ impl Ingest<'_> {
         };
         while reader.head.is_none() && reader.cursor.next < reader.end {
             let from = reader.cursor.next;
-            match reader.cursor.take(reader.end)? {
+            let other_bytes = self.held_bytes - reader.cursor.held_bytes();
+            let limit = self.input.record_memory().checked_sub(other_bytes.saturating_sub(READ_AHEAD_BYTES));
+            reader.cursor.limits.record_bytes = limit
+                .ok_or_else(|| record_memory::exceeded("merging its topic's partitions"))
+                .context(&reader.cursor.extent.id)?;
+            let item = reader.cursor.take(reader.end).context(&reader.cursor.extent.id)?;
+            self.held_bytes = other_bytes + reader.cursor.held_bytes();
+            match item {
                 Some(CursorItem::Record(record)) => {
                     self.counts.bytes += record_size(&record);
-                    reader.head = self.decode_if_new(reader, &record)?.map(|event| (event, record));
+                    reader.head = self
+                        .decode_if_new(reader, &record)
+                        .context(&reader.cursor.extent.id)?
+                        .map(|event| (event, record));
                 }
                 Some(CursorItem::Missing(cause)) if self.input.options.skip_gaps => {
                     self.skip(&reader.cursor.extent.id, from, reader.cursor.next, cause)
@@ -264,6 +342,10 @@ impl Ingest<'_> {
                 _ => return Err(changed_error(&reader.cursor)),
             }
         }
+        if reader.head.is_none() {
+            self.held_bytes -= reader.cursor.held_bytes();
+            reader.cursor.release();
+        }
         Ok(())
     }
 
@@ -271,9 +353,10 @@ impl Ingest<'_> {
     /// record also gives `None` if it was sent before the last loaded Debezium snapshot.
     fn decode_if_new(&mut self, reader: &mut PartitionReader, record: &Record) -> Result<Option<EventMetadata>> {
         let Some(value) = &record.value else { return Ok(None) };
+        let spare_bytes = self.spare_bytes(record);
         let mut decode_if_new = || {
             let envelope = self.envelopes.of(&reader.cursor.extent.id.topic, record, Part::Value)?;
-            let event = EventMetadata::from_change(&envelope.decode(value)?, record)?;
+            let event = EventMetadata::from_change(&envelope.decode_within(value, spare_bytes)?, record)?;
             Ok((event.op != Op::Message && reader.dedup.admit(&event)?).then_some(event))
         };
         let is_obsolete =

@@ -10,8 +10,9 @@ use coldlog_format::kafka::Offset;
 
 use crate::{
     cdc::apply::{key_encoder::KeyEncoder, row_numbering::RowNumbering},
-    iceberg::table::Table,
+    iceberg::table::{Table, batch_bytes, value_bytes},
     library_errors::arrow_error,
+    record_memory,
     rows::Value,
 };
 
@@ -51,8 +52,9 @@ pub struct UnfilledValue {
 
 /// The previous versions of some rows. `found` maps a key's index in the list of keys to look up to an index into
 /// `batches` and a row in that batch.
-#[derive(Default)]
 pub struct PreviousRows {
+    /// The bytes that may still be read.
+    spare_bytes: usize,
     batches: Vec<RecordBatch>,
     found: HashMap<usize, (usize, usize)>,
 }
@@ -77,7 +79,19 @@ pub fn is_placeholder(value: &Value) -> bool {
     }
 }
 
+/// Subtracts the bytes of some values, and fails if too few are left.
+fn spend(spare_bytes: &mut usize, bytes: usize) -> Result<()> {
+    *spare_bytes =
+        spare_bytes.checked_sub(bytes).ok_or_else(|| record_memory::exceeded("a row with its unchanged values"))?;
+    Ok(())
+}
+
 impl PreviousRows {
+    /// Creates an empty set, into which at most `max_bytes` can be read.
+    pub fn new(max_bytes: usize) -> Self {
+        Self { spare_bytes: max_bytes, batches: Vec::new(), found: HashMap::new() }
+    }
+
     /// Reads previous rows from a table. `wanted` pairs each key's index in the list of keys to look up with its row
     /// number.
     pub fn read(
@@ -97,6 +111,7 @@ impl PreviousRows {
             let (positions, numbers): (Vec<u64>, Vec<usize>) = rows.into_iter().unzip();
             let mut numbers = numbers.into_iter();
             file.read_some(table, schema, Some(&positions), |_, rows| {
+                spend(&mut self.spare_bytes, batch_bytes(&rows))?;
                 self.found.extend(
                     (0..rows.num_rows()).zip(&mut numbers).map(|(row, number)| (number, (self.batches.len(), row))),
                 );
@@ -114,11 +129,13 @@ impl PreviousRows {
 /// Fills in a batch's missing values from the previous version of each row.
 ///
 /// `look_up` receives the keys that have no previous row in the batch, and the columns to read. A value that is not
-/// found becomes null. The first such value in a row with `requires_previous_row` is also returned.
+/// found becomes null. The first such value in a row with `requires_previous_row` is also returned. Fails if the
+/// filled columns would have more than `max_bytes`.
 pub fn fill(
     batch: RecordBatch,
     rows: &[RowMetadata],
     key: &KeyEncoder,
+    max_bytes: usize,
     look_up: impl FnOnce(&[&[u8]], &SchemaRef) -> Result<PreviousRows>,
 ) -> Result<(RecordBatch, Option<UnfilledValue>)> {
     let mut keys = Vec::with_capacity(rows.len());
@@ -153,12 +170,13 @@ pub fn fill(
     columns_to_fill.sort();
     columns_to_fill.dedup();
     let earlier = if wanted.is_empty() {
-        PreviousRows::default()
+        PreviousRows::new(0)
     } else {
         look_up(&wanted, &batch.schema().project(&columns_to_fill).map_err(arrow_error)?.into())?
     };
     let mut columns = batch.columns().to_vec();
     let mut unfilled = Vec::new();
+    let mut spare_bytes = max_bytes;
     let null_pick = (earlier.batches.len() + 1, 0);
     for (projected, column) in columns_to_fill.into_iter().enumerate() {
         let mut picks: Vec<(usize, usize)> = (0..rows.len()).map(|at| (0, at)).collect();
@@ -175,6 +193,7 @@ pub fn fill(
         let null = new_null_array(batch.column(column).data_type(), 1);
         let others = earlier.batches.iter().map(|rows| rows.column(projected)).chain([&null]);
         let sources: Vec<&dyn Array> = [batch.column(column)].into_iter().chain(others).map(|array| &**array).collect();
+        spend(&mut spare_bytes, picks.iter().map(|(source, row)| value_bytes(sources[*source], *row..row + 1)).sum())?;
         columns[column] = interleave(&sources, &picks).map_err(arrow_error)?;
     }
     Ok((RecordBatch::try_new(batch.schema(), columns).map_err(arrow_error)?, unfilled.into_iter().min()))

@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
-use coldlog_common::error::{Error, Kind, Result};
+use coldlog_common::{
+    error::{Error, Kind, Result},
+    memory_budget::OverBudget,
+};
 use iceberg::spec::{Schema, SchemaRef};
 
 use super::{
@@ -21,14 +24,18 @@ use crate::{
         source_schema::TAKE_A_SNAPSHOT,
         table_pair::{TablePair, log_files},
     },
-    iceberg::table::{DataWriter, SnapshotChange, StoredFile, Table, TableContents, WrittenFiles},
-    rows::{Columns, Value, evolve::SchemaDraft},
+    iceberg::table::{DataWriter, SnapshotChange, StoredFile, Table, TableContents, WrittenFiles, batch_bytes},
+    record_memory,
+    record_memory::{LARGE_ROW_BYTES, UNSPILLED_COPIES},
+    rows::{Columns, MAX_ROW_BYTES, Value, evolve::SchemaDraft},
 };
 
 const BATCH_BYTES: usize = 4 << 20;
 /// The target size of a batch after its missing TOAST values are filled in. Their sizes are not known in advance, so
 /// the filled size of one batch sets the number of missing values that the next may have.
 const FILLED_BYTES: usize = 16 << 20;
+/// The size limit of a filled batch of several rows. A batch that would be larger is filled in halves.
+const MAX_FILLED_BYTES: usize = 2 * FILLED_BYTES;
 const INITIAL_MAX_MISSING_VALUES: usize = 64;
 
 /// The writer for one change log in one commit.
@@ -51,6 +58,8 @@ pub struct ChangeLogWriter<'a> {
     /// The record whose row failed validation. Rows are validated only when their batch is written, so this can be
     /// earlier than the record that is being converted.
     pub refused: Option<RecordLocation>,
+    /// The memory that is left for the current event.
+    pub spare_bytes: usize,
 }
 
 fn writer(log: &Table, schema: &SchemaRef) -> Result<DataWriter> {
@@ -72,6 +81,7 @@ impl<'a> ChangeLogWriter<'a> {
             written: Vec::new(),
             recent_keys: None,
             refused: None,
+            spare_bytes: 0,
             schema,
             pair,
         })
@@ -109,7 +119,12 @@ impl<'a> ChangeLogWriter<'a> {
 
     /// Buffers a row's values. If the row does not fit the schema, returns an error and changes nothing.
     pub fn push(&mut self, row: &Value) -> Result<()> {
-        self.columns.push(row)
+        self.columns.max_row_bytes = self.max_row_bytes().min(MAX_ROW_BYTES);
+        self.columns.push(row).map_err(record_memory::refuse_if_exceeded)
+    }
+
+    fn max_row_bytes(&self) -> usize {
+        (self.spare_bytes / UNSPILLED_COPIES).max(LARGE_ROW_BYTES)
     }
 
     /// Registers the metadata of the row that was just pushed, and advances the sequence number.
@@ -129,16 +144,49 @@ impl<'a> ChangeLogWriter<'a> {
 
     /// Validates the buffered rows, fills in their missing values and writes them.
     pub fn write(&mut self) -> Result<()> {
-        let Some(mut batch) = self.columns.take()? else { return Ok(()) };
+        let Some(batch) = self.columns.take()? else { return Ok(()) };
         let rows = std::mem::take(&mut self.rows);
         let missing_values = std::mem::take(&mut self.missing_values);
         self.check_new_keys(&batch, &rows)?;
-        if missing_values > 0 {
-            batch = self.fill(batch, &rows)?;
-            self.max_missing_values =
-                (FILLED_BYTES * missing_values / batch.get_array_memory_size().max(1)).clamp(1, missing_values * 8);
+        if missing_values == 0 {
+            return self.writer.write(batch);
         }
-        self.writer.write(batch)
+        let filled_bytes = self.fill_and_write(batch, &rows, self.logged.sequence - rows.len() as i64)?;
+        self.max_missing_values = (FILLED_BYTES * missing_values / filled_bytes.max(1)).clamp(1, missing_values * 8);
+        Ok(())
+    }
+
+    /// Fills in and writes the rows that follow the sequence number `after`. Returns their filled size.
+    fn fill_and_write(&mut self, batch: RecordBatch, rows: &[RowMetadata], after: i64) -> Result<usize> {
+        // The two rows of a key change stay together.
+        let middle = (1..rows.len()).filter(|at| !rows[*at].is_rekeyed).min_by_key(|at| at.abs_diff(rows.len() / 2));
+        let max_bytes = if middle.is_some() { MAX_FILLED_BYTES } else { self.max_row_bytes().max(MAX_FILLED_BYTES) };
+        match (self.fill(batch.clone(), rows, after, max_bytes), middle) {
+            (Err(error), Some(middle)) if OverBudget::caused(&error) => {
+                let first = self.fill_and_write(batch.slice(0, middle), &rows[..middle], after)?;
+                let rest = batch.slice(middle, rows.len() - middle);
+                Ok(first + self.fill_and_write(rest, &rows[middle..], after + middle as i64)?)
+            }
+            (filled, _) => {
+                drop(batch);
+                let filled = filled?;
+                self.write_in_slices(&filled)?;
+                Ok(batch_bytes(&filled))
+            }
+        }
+    }
+
+    /// Writes a filled batch in small slices, because the parquet crate may put a whole slice in one page.
+    fn write_in_slices(&mut self, batch: &RecordBatch) -> Result<()> {
+        let bytes = batch_bytes(batch);
+        match batch.num_rows() {
+            count @ 2.. if bytes > BATCH_BYTES => {
+                self.write_in_slices(&batch.slice(0, count / 2))?;
+                self.write_in_slices(&batch.slice(count / 2, count - count / 2))
+            }
+            _ if bytes > self.max_row_bytes() => Err(record_memory::exceeded("a row with its unchanged values")),
+            _ => self.writer.write(batch.clone()),
+        }
     }
 
     /// Returns the change log, to which none of the written rows are committed yet.
@@ -204,13 +252,13 @@ impl<'a> ChangeLogWriter<'a> {
     }
 
     /// Fills in the batch's missing TOAST values from the pending changes, or else from the current-state table.
-    fn fill(&mut self, batch: RecordBatch, rows: &[RowMetadata]) -> Result<RecordBatch> {
+    fn fill(&mut self, batch: RecordBatch, rows: &[RowMetadata], after: i64, max_bytes: usize) -> Result<RecordBatch> {
         let Some(key) = KeyEncoder::of(&self.logged.source_schema, &self.schema)? else { return Ok(batch) };
         let index = self.keys.index(&self.pair.state.name, key)?;
-        let (batch, unfilled) = toast::fill(batch, rows, &index.key, |keys, columns| {
-            self.catch_up(&index, self.logged.sequence - rows.len() as i64)?;
+        let (batch, unfilled) = toast::fill(batch, rows, &index.key, max_bytes, |keys, columns| {
+            self.catch_up(&index, after)?;
             let TablePair { log, state, pending, .. } = &*self.pair;
-            let mut earlier = PreviousRows::default();
+            let mut earlier = PreviousRows::new(max_bytes);
             let mut in_log = Vec::new();
             let mut elsewhere = Vec::new();
             for (number, key) in keys.iter().enumerate() {

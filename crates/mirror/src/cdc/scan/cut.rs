@@ -116,24 +116,22 @@ impl CutPlanner<'_> {
             None if !partition.is_at_end => partition.last.commit_floor(),
             _ => Lsn::MAX,
         };
-        let limits: Vec<Lsn> = self.partitions.iter().zip(reaches).map(limit).collect();
+        let mut limits: Vec<(Lsn, usize)> = self.partitions.iter().zip(reaches).map(limit).zip(0..).collect();
+        limits.sort();
         // Debezium sends a key change as a delete and a create. The create takes its unchanged values from the deleted
         // row, so both must go into one cut.
         let mut unpaired = BTreeSet::new();
+        let logged_until = self.logs.iter().map(|log| log.high_position).max();
         for EventRun { event, .. } in
             self.partitions.iter().zip(reaches).flat_map(|(partition, reachable)| partition.runs.range(..reachable))
         {
             let is_awaited = event.is_key_change && !self.skips_gaps && !self.is_overdue(event.sent_ms);
-            if is_awaited
-                && self.logs.iter().all(|log| log.high_position < event.position())
-                && !unpaired.remove(&event.position())
-            {
+            if is_awaited && logged_until < Some(event.position()) && !unpaired.remove(&event.position()) {
                 unpaired.insert(event.position());
             }
         }
         for (at, partition) in self.partitions.iter().enumerate() {
-            let limit =
-                (0..limits.len()).filter(|other| *other != at).map(|other| limits[other]).min().unwrap_or(Lsn::MAX);
+            let limit = limits.iter().find(|(_, other)| *other != at).map_or(Lsn::MAX, |(limit, _)| *limit);
             let has_rows_behind =
                 partition.runs.get(reaches[at]).is_some_and(|run| matches!(run.kind, RunKind::Rows(_)));
             let is_due = |EventRun { kind, event, .. }: &&EventRun| {

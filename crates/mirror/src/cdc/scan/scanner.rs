@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use coldlog_common::error::{Error, Kind, Result};
+use coldlog_common::{
+    error::{Error, Kind, Result},
+    memory_budget::OverBudget,
+};
 use coldlog_format::kafka::{Offset, PartitionId, records::Record};
 
 use super::partition_scan::{EventOrigin, PartitionScan, RunKind};
@@ -81,7 +84,13 @@ impl<'a> Scanner<'a> {
         };
         source.check_plaintext(&id.topic, allows_plaintext)?;
         partition.extent.check_reaches(partition.next)?;
-        let mut cursor = RecordCursor::new(source, partition.extent.clone(), partition.next, allows_plaintext);
+        let mut cursor = RecordCursor::new(
+            source,
+            partition.extent.clone(),
+            partition.next,
+            allows_plaintext,
+            self.input.read_limits(),
+        );
         let limit = throttle::chunk_limit(&policy);
         let mut unthrottled = Amount::default();
         let mut bytes = 0;
@@ -149,6 +158,7 @@ impl<'a> Scanner<'a> {
         let end = record.offset + 1;
         let mut decoded = None;
         let error = match self.classify(partition, scan_options, record, &mut decoded) {
+            Err(error) if OverBudget::caused(&error) => return Err(stopped_at(record.offset, error)),
             Err(error) if error.kind != Kind::Invalid => return Err(error),
             Ok(_) if decoded.is_some_and(|event| event.op == Op::Begin) => return Ok(()),
             Ok(Some(kind)) => {
@@ -199,7 +209,7 @@ impl<'a> Scanner<'a> {
     ) -> Result<Option<RunKind>> {
         let Some(value) = &record.value else { return Ok(None) };
         let envelope = self.envelopes.of(&partition.extent.id.topic, record, Part::Value)?;
-        let fields = envelope.decode(value)?;
+        let fields = envelope.decode_within(value, self.input.record_memory().saturating_sub(value.len()))?;
         let event = *decoded.insert(match partition.origin {
             EventOrigin::Transactions => EventMetadata::from_transaction_boundary(&fields, record.timestamp)?,
             _ => EventMetadata::from_change(&fields, record)?,

@@ -10,6 +10,7 @@ mod large_row;
 mod manifests;
 mod reader;
 mod rewrite;
+mod sizes;
 mod snapshot;
 mod splitter;
 mod writer;
@@ -28,6 +29,7 @@ pub use self::{
     manifests::Manifest,
     reader::{StoredFile, arrow_schema_of},
     rewrite::MANIFEST_BYTES,
+    sizes::{batch_bytes, value_bytes},
     snapshot::SnapshotChange,
     writer::{DataWriter, WrittenFiles, is_own_file},
 };
@@ -42,6 +44,8 @@ pub struct Table {
     pub name: TableName,
     pub version: TableVersion,
     pub lakehouse: Arc<Lakehouse>,
+    /// The memory that reading a large row of a data file may take. A loaded table has no limit.
+    pub row_memory: usize,
     /// The number of commits to this table that got no answer.
     unanswered: usize,
     /// True if a commit has failed and the table has not been reloaded since, so that `version` may be outdated.
@@ -57,7 +61,14 @@ impl Table {
             bail!(Refused, "{name} uses Iceberg format {format}, but the mirror supports only v2");
         }
         lakehouse.status.note_metadata(name, version.metadata_bytes);
-        Ok(Some(Self { name: name.clone(), version, lakehouse: lakehouse.clone(), unanswered: 0, is_stale: false }))
+        Ok(Some(Self {
+            name: name.clone(),
+            version,
+            lakehouse: lakehouse.clone(),
+            row_memory: usize::MAX,
+            unanswered: 0,
+            is_stale: false,
+        }))
     }
 
     /// Loads a table, after creating it from `new` if it does not exist.
@@ -77,6 +88,10 @@ impl Table {
                 format!("{name} was created, but the catalog does not have it"),
             ))),
         }
+    }
+
+    pub fn with_row_memory(self, row_memory: usize) -> Self {
+        Self { row_memory, ..self }
     }
 
     pub fn metadata(&self) -> &TableMetadata {

@@ -24,7 +24,7 @@ use parquet::{
     },
     errors::ParquetError,
     file::{
-        metadata::{PageIndexPolicy, ParquetMetaData, RowGroupMetaData},
+        metadata::{ColumnChunkMetaData, PageIndexPolicy, ParquetMetaData, RowGroupMetaData},
         reader::{ChunkReader, Length},
     },
 };
@@ -34,11 +34,17 @@ use crate::{
     blocking_pool::block_on,
     iceberg::catalog::files::TableFiles,
     library_errors::{arrow_error, iceberg_error, parquet_error},
+    record_memory,
+    record_memory::UNSPILLED_COPIES,
 };
 
 const BATCH_BYTES: i64 = 1 << 20;
 /// The size limit of a batch among a file's widest rows, and the size above which a row or a page counts as large.
 const LARGE_BYTES: i64 = 8 << 20;
+/// The size above which a page holds more than ordinary values.
+const FULL_PAGE_BYTES: i64 = 2 << 20;
+/// The memory that reading a row takes, as a multiple of its size: a compressed page, and two decompressed copies.
+const READ_COPIES: usize = 3;
 /// The size of each fetch when only some rows are read.
 const SPARSE_FETCH_BYTES: u64 = 256 << 10;
 const RESTORE_ADVICE: &str =
@@ -65,6 +71,13 @@ struct LocalCopy {
 
 struct Cursor(Arc<LocalCopy>, u64);
 
+/// How a read treats a file that has large rows.
+enum LargeRows {
+    Refuse,
+    /// Reads the file if this many copies of a row fit in the table's `row_memory`.
+    Charge(usize),
+}
+
 pub fn arrow_schema_of(fields: impl IntoIterator<Item = NestedFieldRef>) -> Result<SchemaRef> {
     Ok(Arc::new(
         schema_to_arrow_schema(&Schema::builder().with_fields(fields).build().map_err(iceberg_error)?)
@@ -77,7 +90,8 @@ impl StoredFile {
         Self { path: file.file_path().into(), bytes: file.file_size_in_bytes(), rows: file.record_count() }
     }
 
-    /// Calls `take` with each batch, and the number of rows before that batch.
+    /// Calls `take` with each batch, and the number of rows before that batch. Fails with [`OverBudget`] before the
+    /// first batch if a row needs more than the table's `row_memory`.
     pub fn read(
         &self,
         table: &Table,
@@ -85,6 +99,16 @@ impl StoredFile {
         take: impl FnMut(u64, RecordBatch) -> Result<()>,
     ) -> Result<()> {
         self.read_some(table, schema, None, take)
+    }
+
+    /// Reads like `read`, and also counts the memory for writing the rows to another file without a spill file.
+    pub fn read_to_copy(
+        &self,
+        table: &Table,
+        schema: &SchemaRef,
+        take: impl FnMut(u64, RecordBatch) -> Result<()>,
+    ) -> Result<()> {
+        self.read_batches(table, schema, None, LargeRows::Charge(UNSPILLED_COPIES), take)
     }
 
     /// Reads like `read`, unless the file has a large row, which would take several times its size in memory. It then
@@ -95,7 +119,7 @@ impl StoredFile {
         schema: &SchemaRef,
         take: impl FnMut(u64, RecordBatch) -> Result<()>,
     ) -> Result<()> {
-        self.read_batches(table, schema, None, false, take)
+        self.read_batches(table, schema, None, LargeRows::Refuse, take)
     }
 
     /// Reads like `read`, but only the rows at `positions` if they are given. The positions must ascend.
@@ -106,7 +130,7 @@ impl StoredFile {
         positions: Option<&[u64]>,
         take: impl FnMut(u64, RecordBatch) -> Result<()>,
     ) -> Result<()> {
-        self.read_batches(table, schema, positions, true, take)
+        self.read_batches(table, schema, positions, LargeRows::Charge(READ_COPIES), take)
     }
 
     fn read_batches(
@@ -114,7 +138,7 @@ impl StoredFile {
         table: &Table,
         schema: &SchemaRef,
         positions: Option<&[u64]>,
-        allows_large_rows: bool,
+        large_rows: LargeRows,
         mut take: impl FnMut(u64, RecordBatch) -> Result<()>,
     ) -> Result<()> {
         let block_bytes = if positions.is_some() { SPARSE_FETCH_BYTES } else { PART_BYTES as u64 };
@@ -136,8 +160,14 @@ impl StoredFile {
         };
         let mut before = 0;
         let reader = open(&copy).map_err(attribute_error)?;
-        if !allows_large_rows && has_large_rows(reader.metadata()) {
-            return Err(OverBudget::error(&self.path));
+        match large_rows {
+            LargeRows::Refuse if has_large_rows(reader.metadata()) => return Err(OverBudget::error(&self.path)),
+            LargeRows::Charge(copies)
+                if row_memory(reader.metadata(), &projection(&reader, schema), copies) > table.row_memory =>
+            {
+                return Err(record_memory::exceeded(&format!("a row of {}", self.path)));
+            }
+            _ => {}
         }
         for rows in batches(reader, self.rows, schema, positions).map_err(attribute_error)? {
             let rows = rows.map_err(attribute_error)?;
@@ -155,15 +185,20 @@ fn open(copy: &Arc<LocalCopy>) -> Result<ParquetRecordBatchReaderBuilder<Cursor>
     ParquetRecordBatchReaderBuilder::try_new_with_options(Cursor(copy.clone(), 0), options).map_err(parquet_error)
 }
 
+/// Selects the file's columns that the schema has.
+fn projection(reader: &ParquetRecordBatchReaderBuilder<Cursor>, schema: &SchemaRef) -> ProjectionMask {
+    let is_wanted = |found: &Field| id(found).is_none() || schema.fields().iter().any(|field| id(field) == id(found));
+    let wanted = reader.schema().fields().iter().enumerate().filter(|(_, found)| is_wanted(found));
+    ProjectionMask::roots(reader.parquet_schema(), wanted.map(|(at, _)| at))
+}
+
 fn batches(
     mut reader: ParquetRecordBatchReaderBuilder<Cursor>,
     row_count: u64,
     schema: &SchemaRef,
     positions: Option<&[u64]>,
 ) -> Result<impl Iterator<Item = Result<RecordBatch>>> {
-    let is_wanted = |found: &Field| id(found).is_none() || schema.fields().iter().any(|field| id(field) == id(found));
-    let wanted = reader.schema().fields().iter().enumerate().filter(|(_, found)| is_wanted(found));
-    let mask = ProjectionMask::roots(reader.parquet_schema(), wanted.map(|(at, _)| at));
+    let mask = projection(&reader, schema);
     let widest = reader.metadata().row_groups().iter().map(row_bytes).max().unwrap_or(1);
     // The average of a row group hides a run of wide rows among many narrow ones.
     let widest_in_page = pages(reader.metadata()).map(|page| page.bytes / page.rows.max(1)).fold(1, i64::max);
@@ -246,13 +281,35 @@ fn id(field: &Field) -> Option<&String> {
     field.metadata().get(PARQUET_FIELD_ID_META_KEY)
 }
 
-/// Estimates the decoded size of one row, counting 8 bytes for each value plus the bytes of strings and binaries.
+/// Estimates a column chunk's decoded size, counting 8 bytes for each value plus the bytes of strings and binaries.
+fn decoded_bytes(chunk: &ColumnChunkMetaData) -> i64 {
+    chunk.unencoded_byte_array_data_bytes().unwrap_or(0) + 8 * chunk.num_values()
+}
+
+/// Estimates the decoded size of a row group's average row.
 fn row_bytes(group: &RowGroupMetaData) -> i64 {
-    let sizes = group
-        .columns()
-        .iter()
-        .map(|chunk| chunk.unencoded_byte_array_data_bytes().unwrap_or(0) + 8 * chunk.num_values());
-    (sizes.sum::<i64>() / group.num_rows().max(1)).max(1)
+    (group.columns().iter().map(decoded_bytes).sum::<i64>() / group.num_rows().max(1)).max(1)
+}
+
+/// Estimates the memory for this many copies of the selected columns of the file's largest row, or returns 0 if no row is
+/// large. A row that shares a page with others counts as that whole page.
+fn row_memory(file: &ParquetMetaData, columns: &ProjectionMask, copies: usize) -> usize {
+    let of_group = |(number, group): (usize, &RowGroupMetaData)| {
+        let indexes = file.offset_index().and_then(|all| all.get(number));
+        let of_column = |(at, chunk): (usize, &ColumnChunkMetaData)| {
+            let pages = indexes.and_then(|indexes| indexes.get(at)?.unencoded_byte_array_data_bytes());
+            let pages = pages.into_iter().flatten().map(|bytes| chunk.uncompressed_size().min(*bytes));
+            pages
+                .filter(|bytes| *bytes > FULL_PAGE_BYTES)
+                .fold(decoded_bytes(chunk) / group.num_rows().max(1), i64::max)
+        };
+        let bytes: i64 =
+            group.columns().iter().enumerate().filter(|(at, _)| columns.leaf_included(*at)).map(of_column).sum();
+        // Among several rows, the previous page and a dictionary are in memory too.
+        let copies = if group.num_rows() > 1 { copies.max(READ_COPIES + 2) } else { copies };
+        if bytes > LARGE_BYTES { (bytes as usize).saturating_mul(copies) } else { 0 }
+    };
+    file.row_groups().iter().enumerate().map(of_group).max().unwrap_or(0)
 }
 
 /// The size of a page of strings or byte strings.

@@ -37,7 +37,7 @@ use parquet::{
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
-use super::{Table, bounds, large_row, splitter::Splitter};
+use super::{Table, batch_bytes, bounds, large_row, splitter::Splitter};
 use crate::{
     blocking_pool::block_on,
     iceberg::{
@@ -53,6 +53,8 @@ const FILE_NAME_PREFIX: &str = "coldlog-";
 const DEFAULT_TARGET_BYTES: u64 = 128 << 20;
 const MAX_BUFFERED_BYTES: usize = 24 << 20;
 const ROW_GROUP_BYTES: usize = 40 << 20;
+/// A larger batch has a large row, and gets a row group of its own. An open row group keeps copies of its largest values.
+const LARGE_BATCH_BYTES: usize = 12 << 20;
 const MAX_OPEN_FILES: usize = 16;
 const PARALLEL_UPLOADS: usize = 3;
 const READ_BYTES: u64 = 1 << 20;
@@ -256,11 +258,15 @@ impl DataWriter {
             Some(file) => file,
             None => self.open_file()?,
         };
+        let is_large = batch_bytes(rows) > LARGE_BATCH_BYTES;
+        if is_large {
+            file.flush().map_err(parquet_error)?;
+        }
         file.write(rows).map_err(parquet_error)?;
         if file.bytes_written() + file.in_progress_size() >= self.target_bytes {
             return self.close(partition.clone(), file);
         }
-        if file.memory_size() >= ROW_GROUP_BYTES {
+        if is_large || file.memory_size() >= ROW_GROUP_BYTES {
             file.flush().map_err(parquet_error)?;
         }
         self.open.insert(partition.clone(), file);
