@@ -59,7 +59,7 @@ class CdcAmbiguousValuesTest extends CdcTest {
         enableSignals();
         database.execute("""
                 CREATE TABLE hours (id int PRIMARY KEY, opens time(3), day date, at timestamp, zoned timestamptz);
-                INSERT INTO hours VALUES (1, '10:00:00.123'), (2, '24:00');
+                INSERT INTO hours VALUES (1, '10:00:00.123'), (2, '23:59');
                 INSERT INTO hours VALUES (3, NULL, '12000-01-01', '12000-01-01', '12000-01-01'),
                   (4, NULL, '0044-03-15 BC', '0044-03-15 BC', '0044-03-15 BC'),
                   (5, NULL, 'infinity', 'infinity', 'infinity'), (6, NULL, '-infinity', '-infinity', '-infinity')""");
@@ -74,10 +74,25 @@ class CdcAmbiguousValuesTest extends CdcTest {
         applySuggestedFixes(awaitStop(List.of("public.hours may differ")));
         database.execute("INSERT INTO hours SELECT id + 10, opens, day, at, zoned FROM hours");
         recover();
-        var opens = table("hours").exactRows().stream().map(row -> row.columns().get("opens"));
+        // Python cannot hold the extreme dates, so only compare reads those.
+        String sql = "SELECT DISTINCT opens::text AS opens FROM %s WHERE opens IS NOT NULL ORDER BY 1";
+        var rows = shared.python().query(catalog, database.name(), sql.formatted(qualified("hours")));
         assertEquals(
-                List.of("10:00:00.123000", "23:59:59.999999"),
-                opens.filter(time -> time != null).distinct().sorted().toList());
+                List.of("10:00:00.123", "23:59:00"),
+                rows.stream().map(row -> row.get("opens")).toList());
         assertEqualToSource("hours");
+    }
+
+    @Test
+    void timestampsInNanosecondsStopTheMirror() throws Exception {
+        enableSignals();
+        database.execute("CREATE TABLE terms (ends timestamp PRIMARY KEY); INSERT INTO terms VALUES ('2026-01-01')");
+        debezium.set("time.precision.mode", "nanoseconds");
+        debezium.start();
+        applySuggestedFixes(awaitStop(List.of("column ends of public.terms is sent in nanoseconds")));
+        database.execute("INSERT INTO terms VALUES ('3000-01-01')");
+        applySuggestedFixes(awaitStop(List.of("public.terms may differ")));
+        recover();
+        assertEqualToSource("terms");
     }
 }

@@ -1,6 +1,7 @@
 package io.coldlog.e2e;
 
 import static org.junit.jupiter.api.Assertions.assertEquals;
+import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import io.coldlog.harness.Bank;
 import io.coldlog.harness.Mirror;
@@ -38,6 +39,30 @@ class CdcSnapshotsTest extends CdcTest {
         awaitApplied(mirror);
         assertMirrored(Bank.TABLES);
         assertMirrored(List.of("untouched"));
+    }
+
+    @Test
+    void aBlockingSnapshotIsAppliedWithoutALaterChange() throws Exception {
+        database.execute("CREATE TABLE parts (id int PRIMARY KEY); INSERT INTO parts VALUES (1), (2), (3)");
+        enableSignals();
+        debezium.start();
+        catchUp();
+        // Debezium may pause for the snapshot inside or after the signal's transaction, so try several times.
+        for (int round = 1; round <= 6; round++) {
+            // Each snapshot adds a truncation and three rows.
+            long changes = 3 + 4 * round;
+            requestSnapshot("blocking", "parts");
+            // In every other round, the database's last change is made as the snapshot starts.
+            int mark = round % 2 == 0 ? mark() : 0;
+            awaitOutcome(
+                    "snapshot " + round,
+                    outcome -> outcome.exitCode() == 0
+                            && table("parts_changes").count() == changes
+                            && table("marks").count() >= mark);
+            List<Batch> batches = batches();
+            assertTrue(batches.get(batches.size() - 1).isApply());
+        }
+        assertMirrored(List.of("parts", "marks", "signals"));
     }
 
     @Test

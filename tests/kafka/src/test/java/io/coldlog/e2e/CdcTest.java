@@ -1,6 +1,7 @@
 package io.coldlog.e2e;
 
 import static org.junit.jupiter.api.Assertions.assertEquals;
+import static org.junit.jupiter.api.Assertions.assertTrue;
 import static org.junit.jupiter.api.Assertions.fail;
 
 import com.google.gson.Gson;
@@ -117,27 +118,19 @@ abstract class CdcTest extends MirrorTest {
 
     /** Works like {@link #catchUp}, but tolerates a mirror that keeps failing until Debezium has sent the remedy. */
     void recover(String... flags) throws Exception {
-        mark();
-        var runsBehind = new AtomicInteger();
-        Condition hasGoneOn = outcome -> {
-            if (outcome.exitCode() != 0) {
-                return false;
-            }
-            boolean hasMark = table("marks").count() >= marks;
-            // A snapshot is applied with the first change after its end, and the mark may have been made during it.
-            if (!hasMark && runsBehind.incrementAndGet() % 5 == 0) {
-                mark();
-            }
-            return hasMark;
-        };
-        awaitOutcome("the mirror to go on", hasGoneOn, flags);
+        int mark = mark();
+        awaitOutcome(
+                "the mirror to go on",
+                outcome -> outcome.exitCode() == 0 && table("marks").count() >= mark,
+                flags);
     }
 
-    private interface Condition {
+    interface Condition {
         boolean holdsFor(Outcome outcome) throws Exception;
     }
 
-    private Outcome awaitOutcome(String what, Condition condition, String... flags) throws Exception {
+    /** Runs {@code --once} until the condition holds for its outcome. */
+    Outcome awaitOutcome(String what, Condition condition, String... flags) throws Exception {
         var last = new AtomicReference<Outcome>();
         try {
             Await.until(what, () -> {
@@ -203,14 +196,14 @@ abstract class CdcTest extends MirrorTest {
     /** Runs {@code --once} until Debezium has sent all that is committed now. */
     void catchUp(String... flags) throws Exception {
         int mark = mark();
-        List<String> once = new ArrayList<>(List.of(flags));
-        once.add("--once");
         String topic = qualified("public.marks");
         Await.until(topic, () -> broker.admin().listTopics().names().get().contains(topic));
-        Await.until("a mirror to apply mark " + mark, () -> {
-            mirror(once.toArray(String[]::new)).awaitExit(0);
-            return table("marks").count() >= mark;
-        });
+        Condition hasMark = outcome -> {
+            // Debezium may be in the middle of a snapshot.
+            assertTrue(outcome.exitCode() == 0 || outcome.errors().contains("the mirror waits for"), outcome::toString);
+            return outcome.exitCode() == 0 && table("marks").count() >= mark;
+        };
+        awaitOutcome("a mirror to apply mark " + mark, hasMark, flags);
     }
 
     /** Waits until the state tables have everything that is committed now. */

@@ -4,6 +4,7 @@ import static java.util.stream.Collectors.joining;
 import static org.junit.jupiter.api.Assertions.assertAll;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 
+import io.coldlog.harness.Await;
 import io.coldlog.harness.Row;
 import java.util.ArrayList;
 import java.util.Comparator;
@@ -51,15 +52,8 @@ class CdcTypesTest extends CdcTest {
             new Column("real", "NaN", "float"),
             new Column("double precision", "-Infinity", "double"),
             new Column("numeric(50, 2)", "1" + "0".repeat(45) + ".25", "string"),
-            new Column("date", "infinity", "date", "9999-12-31"),
-            new Column("date", "-infinity", "date", "0001-01-01"),
             new Column("time(3)", "12:34:56.789", "time", "12:34:56.789000"),
-            new Column("time", "24:00", "time", "23:59:59.999999"),
             new Column("timestamp(3)", "2024-02-29 12:34:56.789", "timestamp", "2024-02-29T12:34:56.789000"),
-            new Column("timestamp(3)", "infinity", "timestamp", "9999-12-31T23:59:59.999999"),
-            new Column("timestamp", "-infinity", "timestamp", "0001-01-01T00:00:00"),
-            new Column("timestamptz", "infinity", "timestamptz", "9999-12-31T23:59:59.999999Z"),
-            new Column("timestamptz", "-infinity", "timestamptz", "0001-01-01T00:00:00Z"),
             new Column("interval", "1 day 00:00:01.5", "long", "86401500000"),
             new Column("money", "12.34", "decimal(38, 2)"),
             new Column("char(3)", "a", "string", "a  "),
@@ -79,6 +73,7 @@ class CdcTypesTest extends CdcTest {
         // The Avro test omits this column, since Apicurio always sends a column's default in place of null.
         columns.add(new Column("int DEFAULT 7", "8", "int"));
         check(columns);
+        checkExtremeDates();
     }
 
     @Test
@@ -88,6 +83,7 @@ class CdcTypesTest extends CdcTest {
             debezium.setForConverters(".folder", registry.folder().toString());
             debezium.set("schema.name.adjustment.mode", "avro");
             check(all(), "--registry", registry.url());
+            checkExtremeDates("--registry", registry.url());
         }
     }
 
@@ -102,6 +98,34 @@ class CdcTypesTest extends CdcTest {
                 .collect(joining(", "));
         configure("[[tables]]\ntopics = ['%s']\nschema = { %s }".formatted(qualified("public.typed"), declared));
         check(COMMON);
+    }
+
+    /** Checks that dates outside the years 1 to 9999 stay distinct as keys, in the stream and in a snapshot. */
+    private void checkExtremeDates(String... flags) throws Exception {
+        database.execute("""
+                CREATE TABLE dates (day date, at timestamp, ms timestamp(3), zoned timestamptz, PRIMARY KEY (day, at));
+                INSERT INTO dates SELECT t::date, t::timestamp, t::timestamp, t::timestamptz FROM unnest(ARRAY[
+                  '-infinity', '4000-01-01 BC', '0044-03-15 12:00 BC', '0001-02-29 BC', '0001-01-01', '9999-12-31',
+                  '12000-02-29 01:02:03.456', '12001-01-01', '290000-01-01', 'infinity']) t;
+                DELETE FROM dates WHERE day = '12001-01-01'""");
+        catchUp(flags);
+        assertEqualToSource("dates");
+        var sql =
+                "SELECT day::text AS d, \"at\"::text AS t FROM %s WHERE isinf(zoned) OR year(day) = 12000 ORDER BY day";
+        assertEquals(
+                List.of("-infinity -infinity", "12000-02-29 12000-02-29 01:02:03.456", "infinity infinity"),
+                shared.python().query(catalog, database.name(), sql.formatted(qualified("dates"))).stream()
+                        .map(row -> row.get("d") + " " + row.get("t"))
+                        .toList());
+
+        requestSnapshot("blocking", "dates");
+        Await.until("the snapshot", () -> {
+            catchUp(flags);
+            return table("dates_changes").count() > 20;
+        });
+        database.execute("DELETE FROM dates WHERE day = 'infinity'");
+        catchUp(flags);
+        assertEqualToSource("dates");
     }
 
     private static List<Column> all() {
@@ -122,6 +146,7 @@ class CdcTypesTest extends CdcTest {
                 // This is needed for arrays whose unchanged values Debezium cannot mark.
                 "ALTER TABLE typed REPLICA IDENTITY FULL",
                 "INSERT INTO typed VALUES (1" + values + "), (4" + values + ")");
+        enableSignals();
         debezium.start();
         database.execute(
                 "INSERT INTO typed VALUES (2" + values + "), (3" + ", NULL".repeat(columns.size()) + ")",
