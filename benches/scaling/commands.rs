@@ -45,15 +45,18 @@ pub async fn transaction() -> Vec<Target> {
     .await
 }
 
-/// Measures `tier` on a very long partition.
+/// Measures the commands that change the index of a very long partition.
 pub async fn tier() -> Vec<Target> {
     compare("segments", 5000, async |count| {
-        let archive = Archive::directory().await;
-        let node = archive.node();
+        let stores = Stores::directories().await;
+        let node = &stores.node("");
         write_topic(&node.log_dir(), TOPIC, 1, count);
+        let end = (count as i64 * RECORDS_PER_SEGMENT).to_string();
         cpu_times(vec![
-            ("tier", run(&node, &["tier", "logs"]).await),
-            ("tier, again", average(&node, &["tier", "logs"]).await),
+            ("tier", run(node, &["tier", "logs"]).await),
+            ("tier, again", average(node, &["tier", "logs"]).await),
+            ("move", run(node, &["move", TOPIC, "--to", "vault"]).await),
+            ("trim --yes", run(node, &["trim", TOPIC, "--before", &end, "--yes"]).await),
         ])
     })
     .await

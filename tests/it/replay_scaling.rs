@@ -137,6 +137,36 @@ async fn segments_of_a_writer_that_sends_no_notifications_are_delivered() {
 }
 
 #[tokio::test]
+async fn partitions_are_listed_while_a_sidecar_of_the_released_version_is_running() {
+    const PARTITIONS: usize = 200;
+    let archive = Archive::directory().await;
+    let logs = logs(PARTITIONS);
+    let sidecar = archive_first_halves(&archive, &logs[PARTITIONS - 1..]).await;
+    until("a heartbeat", async || !archive.keys("control/sidecars/").await.is_empty()).await;
+    let copy = archive.aged_copy().await;
+    let heartbeat = archive.get(&archive.key("control/sidecars/").await).await;
+    let mut heartbeat: serde_json::Value = serde_json::from_slice(&zstd::decode_all(&heartbeat[..]).unwrap()).unwrap();
+    heartbeat.as_object_mut().unwrap().remove("changes_in_effect").unwrap();
+    heartbeat["name"] = "released".into();
+    let heartbeat = zstd::encode_all(heartbeat.to_string().as_bytes(), 1).unwrap();
+    copy.put("control/sidecars/released.json.zst", heartbeat.into()).await;
+
+    let endpoint = copy.node().replay(&[]).await;
+    let mut client = endpoint.connect().await;
+    let mut offsets = [0; PARTITIONS];
+    let mut ends = [0; PARTITIONS];
+    ends[PARTITIONS - 1] = 10;
+    client.poll_until("orders", &mut offsets, &ends).await;
+    until("the heartbeat to be read", async || endpoint.stderr.text().contains("released does not announce")).await;
+
+    // The rotation would take minutes to reach the last partition.
+    sidecar.roll_at(&logs[PARTITIONS - 1], &[10, 20]).await;
+    copy_without_notifications(&archive, &copy).await;
+    ends[PARTITIONS - 1] = 20;
+    client.poll_until("orders", &mut offsets, &ends).await;
+}
+
+#[tokio::test]
 async fn a_trim_without_a_notification_is_detected() {
     let archive = Archive::directory().await;
     let logs = logs(1);

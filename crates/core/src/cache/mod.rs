@@ -89,7 +89,7 @@ struct ReadAheadPlan {
     segment: Arc<CachedSegment>,
     /// The blocks to load.
     claims: Vec<BlockClaim>,
-    /// The blocks that are already on disk, and only need to be brought into the page cache.
+    /// The plain blocks that are already on disk, and only need to be brought into the page cache.
     on_disk: Vec<CacheFile>,
 }
 
@@ -201,7 +201,6 @@ impl Cache {
         partition: &PartitionId,
         entry: Entry,
         blocks: Range<u32>,
-        delivery: Delivery,
         load_kind: LoadKind,
     ) -> bool {
         let has_topic_limit =
@@ -210,7 +209,7 @@ impl Cache {
         let Ok(slot) = slots.clone().try_acquire_owned() else { return false };
         // Claim the blocks now if the `.meta` is cached, before a reader requests them one at a time.
         let planned = self.memory.get(Key::meta(&entry)).and_then(|value| match value {
-            Value::Segment(segment) => Some(self.plan(segment, blocks.clone(), delivery)),
+            Value::Segment(segment) => Some(self.plan(segment, blocks.clone())),
             Value::Block(_) => None,
         });
         let cache = self.clone();
@@ -221,7 +220,7 @@ impl Cache {
                 None => {
                     // The error can be dropped, because the reader gets it too when it reaches this segment.
                     let Ok(segment) = cache.segment(&partition, &entry).await else { return };
-                    cache.plan(segment, blocks, delivery)
+                    cache.plan(segment, blocks)
                 }
             };
             cache.clone().load_blocks(segment, claims, load_kind).await;
@@ -233,11 +232,20 @@ impl Cache {
         true
     }
 
-    fn plan(&self, segment: Arc<CachedSegment>, blocks: Range<u32>, delivery: Delivery) -> ReadAheadPlan {
+    /// Starts to copy those of the blocks into memory that read-ahead has left in the disk cache.
+    pub fn load_from_disk(self: &Arc<Self>, segment: &Arc<CachedSegment>, blocks: Range<u32>) {
+        let on_disk = blocks.filter(|block| self.disk_with(&Key::block(&segment.meta.entry, *block)).is_some());
+        let claims = self.claim_missing(segment, on_disk);
+        if !claims.is_empty() {
+            tokio::spawn(self.clone().load_blocks(segment.clone(), claims, LoadKind::OnDemand));
+        }
+    }
+
+    fn plan(&self, segment: Arc<CachedSegment>, blocks: Range<u32>) -> ReadAheadPlan {
         let meta = &segment.meta;
         let key = |block| Key::block(&meta.entry, block);
         let (on_disk, others): (Vec<u32>, _) =
-            blocks.partition(|block| delivery.reads_files_of(&segment) && self.disk_with(&key(*block)).is_some());
+            blocks.partition(|block| meta.is_plain() && self.disk_with(&key(*block)).is_some());
         let on_disk = on_disk
             .into_iter()
             .map(|block| CacheFile { key: key(block), length: meta.stored_length(block) as u64 })

@@ -62,7 +62,7 @@ impl Cache {
 
 impl Delivery {
     /// Returns true if the reader can use the segment's cache files, which it cannot decompress or decrypt.
-    pub(super) fn reads_files_of(self, segment: &CachedSegment) -> bool {
+    pub(crate) fn reads_files_of(self, segment: &CachedSegment) -> bool {
         self != Self::Bytes && segment.meta.is_plain()
     }
 }

@@ -22,6 +22,9 @@ use crate::{
 /// The longest range that is downloaded in one request. A caller that asks for a longer range may not read all of it,
 /// so only the first block is requested, and read-ahead loads the rest.
 const EAGER_BYTES: u64 = 4 << 20;
+/// How many blocks are copied from the disk cache ahead of a reader. So few are still in the processor's cache when they
+/// are sent.
+const BLOCKS_AHEAD_FROM_DISK: u32 = 2;
 /// The most blocks that are shared at once. Sharing several saves a sequential reader most of its calls.
 const MAX_SHARED_BLOCKS: u32 = 32;
 /// The lower limit for blocks in memory, which take the place of read-ahead until they are copied.
@@ -119,7 +122,10 @@ impl SegmentReader {
             // The biased join sends the request for the wanted block before any read-ahead.
             let wanted_block = self.reader.cache.block(&self.segment, first..end.max(first + 1));
             let (block, ()) = tokio::join!(biased; wanted_block, async {
-                self.record_read(first, delivery, Access::Now);
+                let is_sequential = self.record_read(first, Access::Now).blocks_since_pause > 0;
+                if is_sequential && !delivery.reads_files_of(&self.segment) {
+                    self.reader.cache.load_from_disk(&self.segment, first + 1..first + 1 + BLOCKS_AHEAD_FROM_DISK);
+                }
             });
             match block {
                 Ok(block) => return Ok(block.slice((wanted.start % BLOCK_BYTES) as usize..)),
@@ -133,8 +139,8 @@ impl SegmentReader {
         Err(too_many_restarts(&self.partition))
     }
 
-    fn record_read(&self, block: u32, delivery: Delivery, access: Access) -> ReadPattern {
-        let pattern = self.reader.read_ahead.record_read(&self.partition, self.meta().entry, block, delivery, access);
+    fn record_read(&self, block: u32, access: Access) -> ReadPattern {
+        let pattern = self.reader.read_ahead.record_read(&self.partition, self.meta().entry, block, access);
         if pattern.has_other_readers {
             self.reader.cache.keep_on_disk(&self.segment, block);
         }
@@ -149,7 +155,7 @@ impl SegmentReader {
         let first = (wanted.start / BLOCK_BYTES) as u32;
         let mut shared = vec![share(first)?];
         self.reader.cache.record_use(&self.meta().entry, first);
-        let pattern = self.record_read(first, delivery, Access::Now);
+        let pattern = self.record_read(first, Access::Now);
         let mut count = pattern.blocks_since_pause / 2;
         if matches!(shared[0].source, BlockSource::Memory(_)) {
             count = count.min(pattern.window_limit / 4).min(MAX_SHARED_FROM_MEMORY);
@@ -157,7 +163,7 @@ impl SegmentReader {
         let end = (wanted.end.div_ceil(BLOCK_BYTES) as u32).max(first + count);
         let rest = first + 1..end.min(first + MAX_SHARED_BLOCKS).min(self.meta().entry.blocks());
         for block in rest.map_while(share) {
-            self.record_read(block.block, delivery, Access::Leased);
+            self.record_read(block.block, Access::Leased);
             shared.push(block);
         }
         Some(shared)

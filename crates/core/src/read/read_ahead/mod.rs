@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 use self::reader::{BlockPosition, SequentialReader};
 use crate::{
-    cache::{Cache, Delivery, LoadKind},
+    cache::{Cache, LoadKind},
     index::Partition,
 };
 
@@ -58,14 +58,7 @@ impl ReadAhead {
     }
 
     /// Records the read of a block, and starts read-ahead if the read is sequential.
-    pub fn record_read(
-        &self,
-        partition: &Partition,
-        entry: Entry,
-        block: u32,
-        delivery: Delivery,
-        access: Access,
-    ) -> ReadPattern {
+    pub fn record_read(&self, partition: &Partition, entry: Entry, block: u32, access: Access) -> ReadPattern {
         let now = Instant::now();
         let position = BlockPosition { entry, block };
         let mut readers = self.readers.lock();
@@ -112,7 +105,7 @@ impl ReadAhead {
                 let is_long_scan = scanned > LONG_SCAN_BLOCKS && !has_other_readers;
                 let load_kind = if is_long_scan { LoadKind::LongScan } else { LoadKind::ReadAhead };
                 scanned = scanned.saturating_add(blocks.end - blocks.start);
-                self.cache.read_ahead(&partition.id, entry, blocks, delivery, load_kind)
+                self.cache.read_ahead(&partition.id, entry, blocks, load_kind)
             },
         );
         ReadPattern { blocks_since_pause: reader.blocks_since_pause(), window_limit, has_other_readers }

@@ -36,7 +36,9 @@ final class BenchEnvironment implements AutoCloseable {
     private static final List<String> QUICK_JVM_FLAGS =
             List.of("-Xmx1g", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1");
 
-    final Backlog warmUp = new Backlog("warm-up", 2, 128 * Backlog.MIB);
+    /** It has as many partitions as a measured topic, and exceeds coldlog's memory cache, so that it runs the same code. */
+    final Backlog warmUp = new Backlog("warm-up", 8, 320 * Backlog.MIB);
+
     final Path dir = Files.createTempDirectory("coldlog-bench").toRealPath();
     final Path logs = Project.logs("bench");
     final Path snapshot = dir.resolve("snapshot");

@@ -12,7 +12,7 @@ import java.util.Map;
  */
 final class JitWarmUp {
     private static final Duration TIMEOUT = Duration.ofSeconds(25);
-    private static final int PASSES_PER_ROUND = 4;
+    private static final int PASSES_PER_ROUND = 2;
     /** The share of one core below which the compiler counts as idle. */
     private static final double IDLE_SHARE = 0.1;
 
@@ -28,7 +28,9 @@ final class JitWarmUp {
             try (var consumer = new VerifyingConsumer(bootstrap, backlog, Map.of())) {
                 for (int pass = 0; pass < PASSES_PER_ROUND; pass++) {
                     // The broker takes different branches for one partition and for several.
-                    consumer.readAtLeast(pass % backlog.partitions(), 0, backlog.records());
+                    for (int partition = 0; partition < backlog.partitions(); partition++) {
+                        consumer.readAtLeast(partition, 0, backlog.records());
+                    }
                     consumer.replay();
                 }
             }

@@ -12,6 +12,8 @@ import org.apache.kafka.common.serialization.ByteBufferDeserializer;
 
 /** A standard Kafka consumer that verifies the offset and the bytes of every record in a backlog. */
 final class VerifyingConsumer implements AutoCloseable {
+    private static final int SMALL_FETCH_PARTITIONS = 3;
+
     private final KafkaConsumer<ByteBuffer, ByteBuffer> consumer;
     private final Backlog backlog;
     private final long[] nextOffsets;
@@ -32,10 +34,14 @@ final class VerifyingConsumer implements AutoCloseable {
      * Warms up the server's JVM. Includes small fetches, since the JIT compiles the fetch path only after thousands.
      */
     static void warmUp(String bootstrap, Backlog backlog) {
-        for (String fetchBytes : List.of("1048576", "20000", "20000", "1048576", "1048576")) {
-            try (var reader =
-                    new VerifyingConsumer(bootstrap, backlog, Map.of("max.partition.fetch.bytes", fetchBytes))) {
+        for (int round = 0; round < 2; round++) {
+            try (var reader = new VerifyingConsumer(bootstrap, backlog, Map.of())) {
                 reader.replay();
+            }
+            try (var reader = new VerifyingConsumer(bootstrap, backlog, Map.of("max.partition.fetch.bytes", "20000"))) {
+                for (int partition = 0; partition < SMALL_FETCH_PARTITIONS; partition++) {
+                    reader.readAtLeast(partition, 0, backlog.records());
+                }
             }
         }
     }
