@@ -28,12 +28,10 @@ use crate::{
 const PIECE_BYTES: usize = 64 << 10;
 
 /// The hash of a value's path in four bytes, followed by the fields of its `ValueHashes`.
-type Entry = [u8; 13];
+type Entry = [u8; 12];
 
 /// The hashes of one scalar value.
 struct ValueHashes {
-    /// True if a column holds the value as a timestamp.
-    is_time: bool,
     exact: u32,
     /// The hash of the value in the column, which differs from `exact` only if the value is rescued.
     nearest: u32,
@@ -58,12 +56,11 @@ impl Fingerprint {
             let in_column = values.remove(&path);
             add_values(&mut values, path, value);
             if let Some((rescued, in_column)) = values.get_mut(&path).zip(in_column) {
-                *rescued = ValueHashes { exact: rescued.exact, ..in_column };
+                rescued.nearest = in_column.nearest;
             }
         }
         let entry = |(path, value): (u32, ValueHashes)| {
-            let hashes = [value.exact, value.nearest].into_iter().flat_map(u32::to_be_bytes);
-            path.to_be_bytes().into_iter().chain([u8::from(value.is_time)]).chain(hashes)
+            [path, value.exact, value.nearest].into_iter().flat_map(u32::to_be_bytes)
         };
         Some(Self([is_complete.into()].into_iter().chain(values.into_iter().flat_map(entry)).collect()))
     }
@@ -76,9 +73,9 @@ impl Fingerprint {
     pub fn differs_from(&self, other: &Self, has_lost_fields: bool) -> bool {
         let lacks_values_of = |a: &Self, b: &Self| a.0[0] == 1 && a.entries().len() < b.entries().len();
         let has_other_value = |entry: &Entry| {
-            let found = other.entries().binary_search_by(|candidate| candidate[..5].cmp(&entry[..5]));
+            let found = other.entries().binary_search_by(|candidate| candidate[..4].cmp(&entry[..4]));
             // A row may have only the nearest value: release 0.1.0 rescued nothing, and a rename leaves old pointers.
-            let is_same = |a: &Entry, b: &Entry| a[5..9] == b[5..9] || a[5..9] == b[9..] || a[9..] == b[5..9];
+            let is_same = |a: &Entry, b: &Entry| a[4..8] == b[4..8] || a[4..8] == b[8..] || a[8..] == b[4..8];
             found.is_ok_and(|at| !is_same(entry, &other.entries()[at]))
         };
         self.entries().iter().any(has_other_value)
@@ -123,7 +120,7 @@ fn add_values(values: &mut BTreeMap<u32, ValueHashes>, path: u32, value: &Value)
         Value::Bytes(bytes) => {
             let pieces = bytes.chunks(PIECE_BYTES / 4 * 3).map(|piece| BASE64_STANDARD.encode(piece));
             let exact = pieces.fold(0, |seed, piece| hash(seed, piece.as_bytes()));
-            values.insert(path, ValueHashes { is_time: false, exact, nearest: exact });
+            values.insert(path, ValueHashes { exact, nearest: exact });
             return;
         }
         other => other.plain(),
@@ -131,7 +128,7 @@ fn add_values(values: &mut BTreeMap<u32, ValueHashes>, path: u32, value: &Value)
     let is_time = matches!(value, Value::Timestamp(_) | Value::Timestamptz(_));
     // The seed keeps a time's microseconds from matching a rescued count in another unit.
     let exact = text.as_bytes().chunks(PIECE_BYTES).fold(is_time.into(), hash);
-    values.insert(path, ValueHashes { is_time, exact, nearest: exact });
+    values.insert(path, ValueHashes { exact, nearest: exact });
 }
 
 /// Computes the fingerprints of the rows that records would get in a table, without writing anything.

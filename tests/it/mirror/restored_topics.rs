@@ -123,15 +123,17 @@ async fn decoded_rows_and_dead_letter_rows_are_compared_with_a_restored_topic() 
 
 #[tokio::test]
 async fn a_record_whose_time_differs_by_a_factor_of_1000_gets_a_row() {
-    let rule = format!("{JSON}\nschema.at = 'timestamptz(ms)'");
-    let fixture = MirrorFixture::new().await;
-    let mut original = Log::new("orders");
-    fixture.add_values(&mut original, [r#"{"at": 1790000000}"#; 2]).await;
-    fixture.mirror(&rule, &[]).await;
-    fixture.sidecar.trim(&original, 2).await.unwrap();
-    fixture.add_values(&mut Log::new("orders"), [r#"{"at": 1790000000}"#, r#"{"at": 1790000000000}"#]).await;
-    fixture.mirror(&rule, &[]).await;
-    fixture.table("orders").assert_offsets([0, 1, 1]).await;
+    for setting in ["schema.at = 'timestamptz(ms)'", "event_time = 'at'"] {
+        let rule = format!("{JSON}\n{setting}");
+        let fixture = MirrorFixture::new().await;
+        let mut original = Log::new("orders");
+        fixture.add_values(&mut original, [r#"{"at": 1790000000}"#; 2]).await;
+        fixture.mirror(&rule, &[]).await;
+        fixture.sidecar.trim(&original, 2).await.unwrap();
+        fixture.add_values(&mut Log::new("orders"), [r#"{"at": 1790000000}"#, r#"{"at": 1790000000000}"#]).await;
+        fixture.mirror(&rule, &[]).await;
+        fixture.table("orders").assert_offsets([0, 1, 1]).await;
+    }
 }
 
 /// Mirrors six records, deletes the rows at offsets 2 and 3 as another engine would, and trims the first four records.

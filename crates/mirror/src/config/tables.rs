@@ -59,7 +59,7 @@ fn table_rule(table: &Section<TableSection>) -> Result<TableRule, Mistake> {
         topics: section.topics.parse_list(Pattern::new)?.unwrap_or_default(),
         name: section.name.parse(TableName::parse)?,
         format: section.format.parse(Format::parse)?.unwrap_or_default(),
-        declared: section.schema.parse_pairs(Declared::parse)?,
+        declared: section.schema.parse_pairs(declared)?,
         renames: section.rename.parse_pairs(rename)?,
         drops: section.drop.parse_list(droppable)?.unwrap_or_default(),
         filter: section.filter.parse(Filter::parse)?,
@@ -90,6 +90,13 @@ fn rename(path: &str, name: &str) -> Result<Rename> {
         bail!(Config, "a new name must not contain a dot, or begin with kafka_ in any letter case");
     }
     Ok(Rename { path: path.into(), name: name.into() })
+}
+
+fn declared(path: &str, kind: &str) -> Result<Declared> {
+    if is_built_in(path) {
+        bail!(Config, "{path} is one of the mirror's own columns; to declare a field of this name, rename it");
+    }
+    Declared::parse(path, kind)
 }
 
 fn event_time(path: &str) -> Result<String> {

@@ -44,9 +44,6 @@ impl Declared {
         if path.split('.').any(str::is_empty) || kind.len() > MAX_LENGTH {
             bail!(Config, "it should name a field of the record, and give a type such as \"long\"");
         }
-        if super::transform::is_built_in(path) {
-            bail!(Config, "{path} is one of the mirror's own columns; to declare a field of this name, rename it");
-        }
         let kind = kind.to_lowercase().replace(' ', "");
         let (kind, unit) = match kind.strip_suffix(')').and_then(|call| call.split_once('(')) {
             Some((kind @ ("timestamp" | "timestamptz"), unit)) => (kind, Some(TimeUnit::parse(unit)?)),
