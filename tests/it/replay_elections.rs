@@ -84,3 +84,55 @@ async fn a_group_continues_at_the_first_replaced_record_after_a_restart() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_group_is_not_moved_back_by_a_wrong_epoch_in_its_commit() {
+    let archive = Archive::directory().await;
+    let mut log = Log::with_records("orders", 50);
+    log.elect().append(100);
+    archive.seed([&log.segment(0..100), &log.segment(100..150)]).await;
+    let endpoint = archive.node().replay(&[]).await;
+    let mut client = endpoint.connect().await;
+    for offset in [70, 150, 200] {
+        client.commit_with_epoch("group", "orders", offset, 0).await.unwrap();
+        assert_eq!(client.committed_offset("group", "orders").await, Ok(offset));
+    }
+}
+
+#[tokio::test]
+async fn an_idle_group_that_commits_without_an_epoch_is_still_moved_back() {
+    let (archive, endpoint, winner) = before_election().await;
+    let mut client = endpoint.connect().await;
+    client.commit_with_epoch("group", "orders", 100, 0).await.unwrap();
+    client.commit("group", "orders", 100).await.unwrap();
+    elect(&archive, &endpoint, winner, 120).await;
+    assert_eq!(client.committed_offset("group", "orders").await, Ok(80));
+    client.commit("group", "orders", 99).await.unwrap();
+    assert_eq!(client.committed_offset("group", "orders").await, Ok(99));
+}
+
+#[tokio::test]
+async fn a_group_is_moved_back_before_the_new_leaders_first_segment_closes() {
+    let (archive, endpoint, mut winner) = before_election().await;
+    let mut client = endpoint.connect().await;
+    client.commit_with_epoch("group", "orders", 100, 0).await.unwrap();
+    archive.sidecar().await.report(&[winner.elect().append(5)]).await;
+    until("the election", async || client.offset("orders", LATEST).await == Ok(80)).await;
+    assert_eq!(client.committed_offset("group", "orders").await, Ok(80));
+}
+
+#[tokio::test]
+async fn a_group_that_read_an_abandoned_epoch_continues_where_that_epoch_began() {
+    let archive = Archive::directory().await;
+    let shared = Log::with_records("orders", 40);
+    let mut loser = shared.clone();
+    loser.elect().append(60);
+    archive.seed([&loser.segment(0..60), &loser.segment(60..100)]).await;
+    let mut winner = shared.clone();
+    winner.append(80).elect().elect().append(30);
+    archive.seed([&winner.segment(0..150)]).await;
+    let endpoint = archive.node().replay(&[]).await;
+    let mut client = endpoint.connect().await;
+    client.commit_with_epoch("group", "orders", 100, 1).await.unwrap();
+    assert_eq!(client.committed_offset("group", "orders").await, Ok(40));
+}

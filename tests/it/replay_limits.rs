@@ -135,3 +135,18 @@ async fn large_fetches_that_wait_for_records_give_up_their_memory_to_other_reque
     // This fetch fits only after another has ended, which would otherwise be later than the limit on a frame's time.
     assert_eq!(endpoint.connect().await.fetch_with(request.with_max_wait_ms(0)).await.len(), 35_000);
 }
+
+#[tokio::test]
+async fn a_large_response_to_a_small_request_counts_against_the_memory_budget() {
+    let archive = Archive::directory().await;
+    let mut log = Log::new("orders");
+    log.partition.partition = 9_999;
+    archive.seed(&[log.append(1).segment(0..1)]).await;
+    let endpoint = archive.node().replay(&[]).await;
+    let mut client = endpoint.connect().await;
+    assert_eq!(client.partitions("orders").await, Ok(10_000));
+    // The client reads nothing, so the responses fill the socket's buffers, and the next one stays in memory.
+    client.send(&frame(&MetadataRequest::default().with_topics(None), 1).repeat(200)).await;
+    let reserved = async || endpoint.metric("coldlog_replay_buffered_bytes{kind=\"requests\"}").await;
+    until("the response to be reserved", async || reserved().await > 200_000.0).await;
+}

@@ -13,7 +13,7 @@ use kafka_protocol::messages::ApiKey;
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, BufReader},
     net::TcpStream,
-    time::{Instant, sleep, timeout_at},
+    time::{Instant, sleep, timeout, timeout_at},
 };
 
 use crate::{
@@ -127,6 +127,7 @@ impl ConnectionServer {
                     () = wait_for_close(&mut stream), if can_wait_long => return Ok(()),
                 }
             };
+            let reply = self.reserve_for_reply(reply, &mut reservation).await?;
             let held_budgets = [
                 (reservation.bytes() > 0).then_some(&*self.request_memory),
                 reply.reservation.is_some().then_some(&*self.reply_memory),
@@ -164,6 +165,19 @@ impl ConnectionServer {
                 self.dispatcher.dispatch(request, &permissions, session).await
             }
         }
+    }
+
+    /// Adds a response to its request's reservation if it is the larger of the two, as the metadata of all topics is.
+    async fn reserve_for_reply(&self, reply: Reply, reservation: &mut Reservation) -> Result<Reply> {
+        let size = reply.encoded_bytes();
+        let held = reservation.bytes();
+        if size <= held.max(SMALL_REQUEST_BYTES) || self.request_memory.try_grow(reservation, size - held) {
+            return Ok(reply);
+        }
+        // The response cannot wait in memory. Waiting without it makes idle clients give up theirs before the retry.
+        drop((reply, std::mem::take(reservation)));
+        let _ = timeout(FRAME_TIMEOUT, self.request_memory.reserve(size)).await;
+        bail!(Busy, "other requests held the memory for a response of {size} bytes, so the client has to retry")
     }
 
     /// Reads the `size` bytes that follow a frame's length prefix.

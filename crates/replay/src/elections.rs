@@ -3,10 +3,17 @@
 //! A broker leaves this to the client, which needs every partition's leader epoch in each Metadata response. The
 //! endpoint would have to list all those partitions, so it compares the epochs itself.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
-use coldlog_core::index::{Lineage, Partition};
-use coldlog_format::kafka::{LeaderEpoch, Offset};
+use coldlog_common::error::Result;
+use coldlog_core::{
+    index::{IndexView, Lineage, Partition},
+    read::Reader,
+};
+use coldlog_format::{
+    kafka::{LeaderEpoch, Offset, epochs::Epochs},
+    segment::{Entry, SegmentKey},
+};
 
 /// Consecutive records of one leader epoch.
 #[derive(Clone)]
@@ -19,9 +26,7 @@ impl EpochRecords {
     /// Returns the records of the last epoch in `offsets`, if only an election can change that epoch. The epoch history
     /// merely guesses the epochs in a gap, and replicas can disagree on those of a compacted range.
     pub fn last_of(partition: &Partition, lineage: &Lineage, offsets: Range<Offset>) -> Option<Self> {
-        let view = partition.cached_view();
-        let cleaned_until = view.facts().kafka_cleaned_until(Offset::MAX).unwrap_or(Offset::ZERO);
-        let cleaned_until = cleaned_until.max(view.version().cleaned_until);
+        let cleaned_until = cleaned_until(&partition.cached_view());
         if offsets.end <= cleaned_until {
             return None;
         }
@@ -43,10 +48,47 @@ impl EpochRecords {
 }
 
 /// Returns the offset from which the archive differs from the log that a consumer has read, or `None` if it does not.
-/// The consumer is at `offset`, and its last record had the epoch `last_epoch`.
-pub fn divergence(partition: &Partition, lineage: &Lineage, offset: Offset, last_epoch: LeaderEpoch) -> Option<Offset> {
-    let archived = lineage.offsets()?;
-    let current = EpochRecords::before(partition, lineage, offset.min(archived.end))?;
-    let next_epoch = lineage.history.entries().iter().find(|entry| entry.epoch > last_epoch)?;
-    (current.epoch > last_epoch).then(|| next_epoch.start.max(archived.start))
+/// The consumer is at `offset`, and says that its last record had the epoch `last_epoch`.
+///
+/// Some clients send epoch 0 whatever they have read, so the epoch counts only if a replaced segment confirms it.
+pub async fn divergence(
+    reader: &Arc<Reader>,
+    partition: &Arc<Partition>,
+    lineage: &Lineage,
+    offset: Offset,
+    last_epoch: LeaderEpoch,
+) -> Result<Option<Offset>> {
+    let view = partition.cached_view();
+    let Some(archived) = lineage.offsets() else { return Ok(None) };
+    if offset <= archived.start.max(cleaned_until(&view)) || lineage.history.epoch_at(offset - 1) == Some(last_epoch) {
+        return Ok(None);
+    }
+    let has_last_record = |key: &SegmentKey| key.offsets().contains(&(offset - 1));
+    // A deleted segment has no `.meta`, so only its last epoch is known. If it was not replaced, the current history
+    // shares that epoch beyond `offset`.
+    let deleted = view.tombstones().iter().map(|tombstone| &tombstone.key);
+    let mut histories: Vec<Epochs> = deleted
+        .filter(|key| has_last_record(key) && key.last_epoch == last_epoch)
+        .map(|key| Epochs::single(last_epoch, key.start))
+        .collect();
+    let may_have_epoch = |entry: &Entry| (entry.first_epoch..=entry.key.last_epoch).contains(&last_epoch);
+    let candidates: Vec<Entry> =
+        view.live().filter(|entry| has_last_record(&entry.key) && may_have_epoch(entry)).copied().collect();
+    for entry in candidates {
+        histories.push(reader.epochs_of(partition, entry).await?.joined());
+    }
+    let read = histories.iter().rfind(|history| history.epoch_at(offset - 1) == Some(last_epoch));
+    let diverged_at = read.map(|read| end_of_shared(&read.before(offset), &lineage.history).max(archived.start));
+    Ok(diverged_at.filter(|diverged_at| *diverged_at < offset))
+}
+
+/// Returns the end of the newest epoch that two logs share, up to which they are the same.
+fn end_of_shared(first: &Epochs, second: &Epochs) -> Offset {
+    let shared_end = |epoch| Some(first.range_of(epoch)?.end.min(second.range_of(epoch)?.end));
+    first.entries().iter().rev().find_map(|entry| shared_end(entry.epoch)).unwrap_or(Offset::ZERO)
+}
+
+/// Returns the end of the offsets that the log cleaner may have compacted.
+fn cleaned_until(view: &IndexView) -> Offset {
+    view.facts().kafka_cleaned_until(Offset::MAX).unwrap_or(Offset::ZERO).max(view.version().cleaned_until)
 }

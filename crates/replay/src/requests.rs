@@ -130,7 +130,7 @@ impl Request {
 }
 
 /// Returns the most memory that a request with a frame of `size` bytes takes, together with its decoded form and its
-/// response. The record batches of a fetch have their own budget.
+/// response. The record batches of a fetch have their own budget, and a larger response is added once it is known.
 pub fn memory_needed(api_key: i16, size: usize) -> usize {
     // An array's element can be one field of 2 bytes. Those of a fetch that take much memory have 16 bytes or more.
     let elements = if api_key == ApiKey::Fetch as i16 { size / 5 } else { size / 2 };

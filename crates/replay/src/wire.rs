@@ -137,6 +137,11 @@ impl Reply {
         self.chunks.extend(chunks);
     }
 
+    /// Returns the size of the reply, except for the part up to its last record batches.
+    pub fn encoded_bytes(&self) -> usize {
+        self.tail.len()
+    }
+
     /// Writes the frame to the socket. `write_timeout` is called again for each write. If its future completes before
     /// the write does, this function fails with that future's error.
     pub async fn send<F: Future<Output = Error>>(

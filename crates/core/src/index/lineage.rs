@@ -66,7 +66,7 @@ pub struct SegmentEpochs {
 
 impl SegmentEpochs {
     /// Returns the segment's epochs, preceded by the older epochs in its broker's history.
-    fn joined(mut self) -> Epochs {
+    pub fn joined(mut self) -> Epochs {
         self.contained.extend_back(&self.broker_history);
         self.contained
     }

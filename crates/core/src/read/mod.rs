@@ -83,22 +83,7 @@ impl Reader {
         mut view: Arc<IndexView>,
         history: &Epochs,
     ) -> Result<Arc<Lineage>> {
-        let epochs_of = |entry: Entry| async move {
-            let epochs = |envelope: &StoredMeta| SegmentEpochs {
-                contained: envelope.epochs.clone(),
-                broker_history: envelope.history.clone(),
-            };
-            match self.open(partition, &entry.key).await {
-                // Leader epochs are stored unencrypted, so a lineage can be computed without the key.
-                Err(error) if error.kind == Kind::Refused => {
-                    match self.archive.objects.envelope(&partition.id, &entry).await {
-                        Err(error) if error.kind == Kind::NotFound => Err(error.with_source(ReadMiss::SegmentGone)),
-                        envelope => Ok(epochs(&envelope?)),
-                    }
-                }
-                log => Ok(epochs(log?.meta())),
-            }
-        };
+        let epochs_of = |entry| self.epochs_of(partition, entry);
         for _ in 0..MAX_RESTARTS {
             partition.check_not_deleted(&view)?;
             match view.lineage(history, partition.visibility(), epochs_of).await {
@@ -107,6 +92,24 @@ impl Reader {
             }
         }
         Err(too_many_restarts(partition))
+    }
+
+    /// Returns the leader epochs that a segment's `.meta` records.
+    pub async fn epochs_of(self: &Arc<Self>, partition: &Arc<Partition>, entry: Entry) -> Result<SegmentEpochs> {
+        let epochs = |envelope: &StoredMeta| SegmentEpochs {
+            contained: envelope.epochs.clone(),
+            broker_history: envelope.history.clone(),
+        };
+        match self.open(partition, &entry.key).await {
+            // Leader epochs are stored unencrypted, so they can be read without the key.
+            Err(error) if error.kind == Kind::Refused => {
+                match self.archive.objects.envelope(&partition.id, &entry).await {
+                    Err(error) if error.kind == Kind::NotFound => Err(error.with_source(ReadMiss::SegmentGone)),
+                    envelope => Ok(epochs(&envelope?)),
+                }
+            }
+            log => Ok(epochs(log?.meta())),
+        }
     }
 }
 

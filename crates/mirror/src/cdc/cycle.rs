@@ -60,7 +60,6 @@ pub struct DatabaseSession {
     settled_snapshot: Option<SnapshotId>,
     /// The IDs of the flush jobs that have been completed.
     completed_flushes: BTreeSet<String>,
-    last_maintenance: Instant,
     /// The latest timestamp of any scanned record.
     sent_ms: i64,
     /// The timestamp of Debezium's latest heartbeat.
@@ -92,6 +91,7 @@ pub struct DatabaseCycle<'a> {
     pub inspection: Option<&'a Inspection>,
     pub session: &'a mut DatabaseSession,
     pub blocked: &'a mut BlockedOffsets,
+    pub last_maintenance: &'a mut Instant,
     /// The failures to report that do not abort the cycle.
     pub failures: Vec<Failure>,
 }
@@ -104,7 +104,6 @@ impl DatabaseSession {
             listings: ListingCache::default(),
             settled_snapshot: None,
             completed_flushes: BTreeSet::new(),
-            last_maintenance: Instant::now(),
             sent_ms: 0,
             heartbeat_ms: None,
             is_stale: false,
@@ -207,7 +206,7 @@ impl DatabaseCycle<'_> {
         let mut must_run_alone = input.is_alone && !is_complete;
         if !session.is_stale
             && (input.options.once && is_complete
-                || session.last_maintenance.elapsed() >= self.interval * MAINTENANCE_PERIOD_IN_INTERVALS)
+                || self.last_maintenance.elapsed() >= self.interval * MAINTENANCE_PERIOD_IN_INTERVALS)
         {
             must_run_alone |= !self.maintain().at(Stage::Maintenance)?;
         }
@@ -534,7 +533,7 @@ impl DatabaseCycle<'_> {
         if errors.iter().any(|error| self.input.must_run_alone_for(error)) {
             return Ok(false);
         }
-        self.session.last_maintenance = Instant::now();
+        *self.last_maintenance = Instant::now();
         for error in errors.into_iter().map(|error| error.context(format_args!("maintenance of {}", self.plan.name))) {
             tracing::warn!("{error}");
             self.lakehouse.status.note_failure(&self.plan.name, &Failure { stage: Stage::Maintenance, error });

@@ -1,6 +1,9 @@
 //! Mirrors one database: checks the source, and runs each commit cycle with the state from the previous one.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use coldlog_common::error::Kind;
 use coldlog_core::control::ControlState;
@@ -38,6 +41,8 @@ pub struct DatabaseContext<'a> {
 pub struct DatabaseMirror {
     session: Option<DatabaseSession>,
     blocked: BlockedOffsets,
+    /// This outlives the session, which every large row and every failure ends.
+    last_maintenance: Option<Instant>,
 }
 
 impl DatabaseMirror {
@@ -81,6 +86,7 @@ impl DatabaseMirror {
             inspection: inspection.as_ref(),
             session: &mut session,
             blocked: &mut self.blocked,
+            last_maintenance: self.last_maintenance.get_or_insert_with(Instant::now),
             failures: failures.map(|error| Failure { stage: Stage::Read, error }).collect(),
         };
         let outcome = cycle.run(survey, control);

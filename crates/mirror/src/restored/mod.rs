@@ -75,8 +75,8 @@ impl<'a> DuplicateDetector<'a> {
                 if !self.skips_gaps {
                     bail!(
                         Refused,
-                        "the record at offset {} may be new, or may repeat a row that another engine deleted, and \
-                         neither the earlier topic's archive nor the table's snapshots go back far enough to tell. To \
+                        "the record at offset {} may be new, or may repeat a row that another engine deleted. The \
+                         earlier topic's archive no longer has that offset, and no snapshot has a row for it. To \
                          add such records, run `coldlog rebuild --discard-edits`, and repeat your deletes once the \
                          mirror has caught up. To skip them, pass --skip-gaps.",
                         record.offset

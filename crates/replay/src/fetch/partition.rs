@@ -277,6 +277,12 @@ impl PartitionFetch {
             );
             fetched = read(gap.end).await;
         }
+        // The read may have listed the index again, and found an election that the lookup did not check for. The result
+        // then stays empty, and the consumer's next fetch is checked.
+        let current = archive.lineage(partition, partition.cached_view()).await;
+        if fetched.is_ok() && !current.is_ok_and(|current| current.is_none_or(|now| now.history == lineage.history)) {
+            return;
+        }
         if let Ok(FetchResult { oversized_batch: Some(size), is_encrypted, .. }) = fetched
             && (!is_encrypted || permissions.may_decrypt())
         {

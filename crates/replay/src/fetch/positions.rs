@@ -6,16 +6,20 @@ use std::{
     net::IpAddr,
     num::NonZeroUsize,
     ops::RangeInclusive,
+    time::Duration,
 };
 
 use coldlog_format::kafka::{Offset, PartitionId, Uuid};
 use lru::LruCache;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use crate::elections::EpochRecords;
 
 /// The most pairs of a client and a partition that are remembered. They take about 20 MiB.
 const MAX_POSITIONS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
+/// After this time, a new connection with the same identity is taken to be another consumer.
+const MAX_AGE: Duration = Duration::from_secs(3600);
 
 /// The state of a partition at a consumer's last fetch. Comparing it with the current state shows whether the topic
 /// was recreated, has got its first data, or has lost records in an unclean election.
@@ -51,7 +55,7 @@ pub struct ClientIdentity<'a> {
 pub struct ClientPositions {
     hasher: RandomState,
     /// The keys are hashes, because a client chooses the length of its id.
-    positions: Mutex<LruCache<u64, LastSeenPartition>>,
+    positions: Mutex<LruCache<u64, (Instant, LastSeenPartition)>>,
 }
 
 impl ClientPositions {
@@ -60,17 +64,45 @@ impl ClientPositions {
     }
 
     pub fn record(&self, client: ClientIdentity, partition: &PartitionId, seen: LastSeenPartition) {
-        self.positions.lock().put(self.key(client, partition), seen);
+        self.positions.lock().put(self.key(client, partition), (Instant::now(), seen));
     }
 
     /// Returns the client's last fetch of the partition, if a fetch at `offset` continues it.
     pub fn find(&self, client: ClientIdentity, partition: &PartitionId, offset: Offset) -> Option<LastSeenPartition> {
         let positions = self.positions.lock();
-        positions.peek(&self.key(client, partition)).filter(|seen| seen.next_offsets.contains(&offset)).cloned()
+        let (fetched_at, seen) = positions.peek(&self.key(client, partition))?;
+        (fetched_at.elapsed() < MAX_AGE && seen.next_offsets.contains(&offset)).then(|| seen.clone())
     }
 
     /// The key leaves out the topic id, which changes when a topic is created again.
     fn key(&self, client: ClientIdentity, partition: &PartitionId) -> u64 {
         self.hasher.hash_one((client, &partition.topic, partition.number))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use coldlog_format::kafka::Topic;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn an_old_position_does_not_apply_to_a_new_connection() {
+        let positions = ClientPositions::new();
+        let client = ClientIdentity { address: Ipv4Addr::LOCALHOST.into(), id: "kcat" };
+        let partition = PartitionId { topic: Topic::new("orders").unwrap(), topic_id: Uuid::ZERO, number: 0 };
+        let seen = LastSeenPartition {
+            topic_id: Uuid::ZERO,
+            was_empty: false,
+            next_offsets: Offset(0)..=Offset(500),
+            before_reply: None,
+            end_of_reply: None,
+        };
+        positions.record(client, &partition, seen);
+        assert!(positions.find(client, &partition, Offset(200)).is_some());
+        tokio::time::advance(MAX_AGE).await;
+        assert!(positions.find(client, &partition, Offset(200)).is_none());
     }
 }

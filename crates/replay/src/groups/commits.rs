@@ -6,9 +6,13 @@ use std::{
     time::Duration,
 };
 
-use coldlog_common::error::{Error, Kind};
+use coldlog_common::{
+    error::{Error, Kind},
+    runtime::with_timeout,
+};
 use coldlog_core::{
     metrics::Stage,
+    read::MAX_VIEW_AGE,
     throttled_log::{log_data_loss, warn_throttled},
 };
 use coldlog_format::kafka::{LeaderEpoch, Offset};
@@ -34,11 +38,13 @@ use crate::{
     elections::divergence,
     error_code::{KafkaResult, error_code},
     permissions::Permissions,
-    topic_cache::{METADATA_MAX_AGE, TopicInfo},
+    topic_cache::TopicInfo,
 };
 
 /// A broker's default limit on the metadata of a commit.
 const MAX_METADATA_BYTES: usize = 4096;
+/// The time limit for comparing a request's commits with the archive. Clients give up after 30 seconds.
+const ELECTION_CHECK_TIMEOUT: Duration = Duration::from_secs(20);
 
 impl Coordinator {
     /// Stores the valid offsets of an OffsetCommit request, and responds once they are in the store.
@@ -121,6 +127,7 @@ impl Coordinator {
 
     /// Returns a group's committed offsets, except those that belong to an earlier topic with the same name.
     pub async fn fetch_offsets(&self, permissions: &Permissions, request: OffsetFetchRequest) -> OffsetFetchResponse {
+        let deadline = Instant::now() + ELECTION_CHECK_TIMEOUT;
         let offsets = self.committed_offsets(permissions, &request.group_id).await;
         let wants_all = request.topics.is_none();
         // Partitions are deduplicated. Otherwise a small request could name a partition with large metadata many times,
@@ -144,7 +151,7 @@ impl Coordinator {
             let (info, name, _) = &topics[position];
             let offsets = &offsets;
             async move {
-                let commit = self.current_commit(permissions, offsets, info, name, number).await;
+                let commit = self.current_commit(permissions, offsets, info, name, number, deadline).await;
                 (position, number, commit)
             }
         };
@@ -160,7 +167,7 @@ impl Coordinator {
             }
             let (offset, metadata) = match commit {
                 Ok(Some(commit)) => (commit.offset.0, commit.metadata),
-                _ if wants_all => continue,
+                Ok(None) | Err(ResponseError::TopicAuthorizationFailed) if wants_all => continue,
                 _ => (-1, String::new()),
             };
             let partition = OffsetFetchResponsePartition::default().with_partition_index(number).with_error_code(code);
@@ -180,6 +187,7 @@ impl Coordinator {
         info: &KafkaResult<TopicInfo>,
         topic: &str,
         number: i32,
+        deadline: Instant,
     ) -> KafkaResult<Option<CommittedOffset>> {
         let offsets = offsets.as_ref().map_err(|error| *error)?;
         let topic_id = match info {
@@ -194,10 +202,25 @@ impl Coordinator {
         let topic = permissions.check_topic(topic)?;
         let find_divergence = async {
             let Some(partition) = self.archive.topics.partition(&topic, number).await? else { return Ok(None) };
-            let lineage = self.archive.lineage(&partition, partition.view_within(METADATA_MAX_AGE).await?).await?;
-            Ok(lineage.and_then(|lineage| divergence(&partition, &lineage, commit.offset, last_epoch)))
+            let view = partition.view_within(MAX_VIEW_AGE).await?;
+            let Some(lineage) = self.archive.lineage(&partition, view).await? else { return Ok(None) };
+            divergence(&self.archive.reader, &partition, &lineage, commit.offset, last_epoch).await
         };
-        let diverged_at = find_divergence.await.map_err(|error| self.report_store_error(&error))?;
+        // A listing continues after its caller has timed out, so the remaining partitions must not each start one.
+        let time_left =
+            deadline.checked_duration_since(Instant::now()).ok_or(ResponseError::CoordinatorLoadInProgress)?;
+        let diverged_at = with_timeout(time_left, find_divergence).await.map_err(|error| {
+            // A segment that is not found has just been deleted or moved.
+            if error.kind == Kind::NotFound {
+                return ResponseError::CoordinatorLoadInProgress;
+            }
+            self.archive.log_and_map_error(&error);
+            if error.is_transient() {
+                ResponseError::CoordinatorLoadInProgress
+            } else {
+                ResponseError::UnknownServerError
+            }
+        })?;
         if let Some(offset) = diverged_at {
             warn_throttled(format_args!(
                 "an unclean election has replaced the records of {topic}-{number} from offset {offset}, so a group that \

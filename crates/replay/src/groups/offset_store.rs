@@ -145,12 +145,25 @@ fn evict_unused(cache: &mut HashMap<GroupKey, Arc<CachedGroup>>) {
     cache.retain(|_, cached| Arc::strong_count(cached) > 1 || is_write_uncertain(cached));
 }
 
+impl CommittedOffset {
+    /// Returns the commit that is stored in place of `old`. A consumer that has read nothing since it started commits
+    /// its offset again without an epoch, and the stored epoch still applies.
+    fn replacing(mut self, old: Option<&Self>) -> Self {
+        let same_position = old.filter(|old| old.topic_id == self.topic_id && old.offset == self.offset);
+        self.leader_epoch = self.leader_epoch.or(same_position.and_then(|old| old.leader_epoch));
+        self
+    }
+}
+
 impl OffsetChange {
     /// Returns true if applying the change would leave `offsets` as they are.
     fn is_applied_to(&self, offsets: &GroupOffsets) -> bool {
         match self {
             Self::Commit(new) => new.iter().all(|(topic, new)| {
-                offsets.get(topic).is_some_and(|old| new.iter().all(|(number, new)| old.get(number) == Some(new)))
+                new.iter().all(|(number, new)| {
+                    let old = offsets.get(topic).and_then(|commits| commits.get(number));
+                    old == Some(&new.clone().replacing(old))
+                })
             }),
             Self::Delete => offsets.is_empty(),
         }
@@ -306,7 +319,12 @@ impl OffsetStore {
         for change in changes {
             match change {
                 OffsetChange::Commit(new) => {
-                    new.into_iter().for_each(|(topic, new)| offsets.entry(topic).or_default().extend(new))
+                    for (topic, new) in new {
+                        let commits = offsets.entry(topic).or_default();
+                        for (number, new) in new {
+                            commits.insert(number, new.replacing(commits.get(&number)));
+                        }
+                    }
                 }
                 OffsetChange::Delete => offsets.clear(),
             }

@@ -1,7 +1,9 @@
 //! Tests events and rows that need much memory. The scaling benchmark measures the memory.
 
-use super::CdcFixture;
-use crate::support::MIB;
+use iceberg::spec::Operation;
+
+use super::{CdcFixture, MIRROR};
+use crate::support::{MIB, wait::until};
 
 const RAISE: &[&str] = &["more memory than is allowed", "raise --max-record-memory"];
 
@@ -63,4 +65,22 @@ async fn the_batches_of_all_partitions_count_together_in_a_merge() {
     cdc.flags = vec!["--max-record-memory", "40MiB"];
     cdc.try_mirror().await.succeeded();
     assert_eq!(cdc.changes("t", "id").await, (0..10).map(|id| id.to_string()).collect::<Vec<_>>());
+}
+
+#[tokio::test]
+async fn maintenance_runs_although_every_commit_has_a_large_row() {
+    let mut cdc = CdcFixture::new(1, &["large id:int32 v:string", "small id:int32 v:string"]).await;
+    cdc.source.commit("put large 0 a; put small 0 a");
+    cdc.mirror().await;
+    let _mirror = cdc.fixture.start_mirror("", &MIRROR[1..5]).await;
+    let mut count = 1;
+    until("a compaction", async || {
+        cdc.source.commit(&format!("put large 0 {}; put small {count} a", "b".repeat(5 * MIB)));
+        cdc.source.archive_some(&cdc.fixture, |_, pending| pending).await;
+        count += 1;
+        cdc.fixture.await_rows("small_changes", count).await;
+        let table = cdc.fixture.table("small_changes").0;
+        table.snapshots().any(|snapshot| snapshot.summary().operation == Operation::Replace)
+    })
+    .await;
 }

@@ -106,6 +106,17 @@ async fn a_bad_record_stops_every_table_until_a_snapshot_of_the_affected_table()
 }
 
 #[tokio::test]
+async fn a_snapshot_inside_a_transaction_lets_a_stopped_table_continue() {
+    let mut cdc = after_first_snapshot(1).await;
+    cdc.source.send_raw("bank.public.a", "junk");
+    cdc.source.commit("put a 5 x; put b 5 x").snapshot_before_last_end("a");
+    cdc.mirror().await;
+    cdc.source.commit("delete a 1; put b 6 x");
+    cdc.mirror().await;
+    cdc.assert_history().await;
+}
+
+#[tokio::test]
 async fn lost_changes_stop_the_mirror_until_a_snapshot() {
     let mut cdc = after_first_snapshot(1).await;
     cdc.source.commit("delete a 1; put b 2 x").lose("bank.public.a");

@@ -317,6 +317,14 @@ impl Source {
         self
     }
 
+    /// Takes a blocking snapshot of one table, as if Debezium had paused just before the last transaction's END event.
+    pub fn snapshot_before_last_end(&mut self, name: &str) -> &mut Self {
+        let end = self.stream.pop().unwrap();
+        self.logs.get_mut(&(end.topic.clone(), end.partition)).unwrap().1.pop();
+        self.snapshot_ahead(name, &[]).send(end);
+        self
+    }
+
     fn send_snapshot(&mut self, names: &[String], lsn: i64, ahead_ms: i64, max_rows: usize) -> &mut Self {
         self.clock_ms += 10;
         let rows = names

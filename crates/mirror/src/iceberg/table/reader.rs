@@ -25,6 +25,7 @@ use parquet::{
     errors::ParquetError,
     file::{
         metadata::{ColumnChunkMetaData, PageIndexPolicy, ParquetMetaData, RowGroupMetaData},
+        page_index::offset_index::OffsetIndexMetaData,
         reader::{ChunkReader, Length},
     },
 };
@@ -201,7 +202,7 @@ fn batches(
     let mask = projection(&reader, schema);
     let widest = reader.metadata().row_groups().iter().map(row_bytes).max().unwrap_or(1);
     // The average of a row group hides a run of wide rows among many narrow ones.
-    let widest_in_page = pages(reader.metadata()).map(|page| page.bytes / page.rows.max(1)).fold(1, i64::max);
+    let widest_in_page = page_row_bytes(reader.metadata()).fold(1, i64::max);
     if let Some(positions) = positions {
         let ranges = positions.iter().map(|position| *position as usize..*position as usize + 1);
         reader = reader.with_row_selection(RowSelection::from_consecutive_ranges(ranges, row_count as usize));
@@ -298,8 +299,7 @@ fn row_memory(file: &ParquetMetaData, columns: &ProjectionMask, copies: usize) -
         let indexes = file.offset_index().and_then(|all| all.get(number));
         let of_column = |(at, chunk): (usize, &ColumnChunkMetaData)| {
             let pages = indexes.and_then(|indexes| indexes.get(at)?.unencoded_byte_array_data_bytes());
-            let pages = pages.into_iter().flatten().map(|bytes| chunk.uncompressed_size().min(*bytes));
-            pages
+            stored_page_bytes(chunk.uncompressed_size(), pages.map_or(&[], Vec::as_slice))
                 .filter(|bytes| *bytes > FULL_PAGE_BYTES)
                 .fold(decoded_bytes(chunk) / group.num_rows().max(1), i64::max)
         };
@@ -312,35 +312,41 @@ fn row_memory(file: &ParquetMetaData, columns: &ProjectionMask, copies: usize) -
     file.row_groups().iter().enumerate().map(of_group).max().unwrap_or(0)
 }
 
-/// The size of a page of strings or byte strings.
-struct PageSize {
-    /// The bytes of its decoded values.
-    bytes: i64,
-    rows: i64,
-    /// The uncompressed bytes of its column chunk, in which a dictionary holds a repeated value only once.
-    chunk_bytes: i64,
+/// Returns the most bytes that the distinct values of each page can take, last page first, given each page's decoded
+/// bytes. A dictionary holds a repeated value only once. The pages that use it come first in their column chunk, so it
+/// takes at most the bytes that the later pages leave.
+fn stored_page_bytes(chunk_bytes: i64, decoded_pages: &[i64]) -> impl Iterator<Item = i64> {
+    decoded_pages.iter().rev().scan(chunk_bytes, |left, decoded| {
+        let stored = *decoded.min(left);
+        *left -= stored;
+        Some(stored)
+    })
 }
 
-/// Returns the sizes of the pages that the file's offset index describes.
-fn pages(file: &ParquetMetaData) -> impl Iterator<Item = PageSize> {
+/// Returns each column chunk that the file's offset index describes, with the number of its rows.
+fn indexed_chunks(file: &ParquetMetaData) -> impl Iterator<Item = (&ColumnChunkMetaData, &OffsetIndexMetaData, i64)> {
     let groups = file.row_groups().iter().zip(file.offset_index().into_iter().flatten());
     groups.flat_map(|(group, indexes)| {
-        group.columns().iter().zip(indexes).flat_map(move |(chunk, index)| {
-            let starts = index.page_locations().iter().map(|page| page.first_row_index);
-            let rows = starts.clone().zip(starts.skip(1).chain([group.num_rows()])).map(|(start, end)| end - start);
-            let sizes = index.unencoded_byte_array_data_bytes().into_iter().flatten();
-            sizes.zip(rows).map(|(bytes, rows)| PageSize {
-                bytes: *bytes,
-                rows,
-                chunk_bytes: chunk.uncompressed_size(),
-            })
-        })
+        group.columns().iter().zip(indexes).map(|(chunk, index)| (chunk, index, group.num_rows()))
+    })
+}
+
+/// Returns the decoded bytes of the average row in each page of strings or byte strings.
+fn page_row_bytes(file: &ParquetMetaData) -> impl Iterator<Item = i64> {
+    indexed_chunks(file).flat_map(|(_, index, row_count)| {
+        let starts = index.page_locations().iter().map(|page| page.first_row_index);
+        let rows = starts.clone().zip(starts.skip(1).chain([row_count])).map(|(start, end)| end - start);
+        let sizes = index.unencoded_byte_array_data_bytes().into_iter().flatten();
+        sizes.zip(rows).map(|(bytes, rows)| bytes / rows.max(1))
     })
 }
 
 fn has_large_rows(file: &ParquetMetaData) -> bool {
     file.row_groups().iter().any(|group| row_bytes(group) > LARGE_BYTES)
-        || pages(file).any(|page| page.bytes.min(page.chunk_bytes) > LARGE_BYTES)
+        || indexed_chunks(file).any(|(chunk, index, _)| {
+            let pages = index.unencoded_byte_array_data_bytes().map_or(&[][..], Vec::as_slice);
+            stored_page_bytes(chunk.uncompressed_size(), pages).any(|bytes| bytes > LARGE_BYTES)
+        })
 }
 
 /// Converts columns to `fields`. It matches them by id, which handles renamed, added and dropped columns.
@@ -382,4 +388,34 @@ fn conform(old: &ArrayRef, kind: &DataType) -> Result<ArrayRef> {
             cast_with_options(old, kind, &CastOptions { safe: false, ..CastOptions::default() }).map_err(arrow_error)?
         }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use arrow_array::StringArray;
+    use parquet::{arrow::ArrowWriter, file::metadata::ParquetMetaDataReader};
+
+    use super::*;
+
+    /// Writes the values to a file, and returns the memory for reading its largest row.
+    fn memory_for(values: impl Iterator<Item = String>) -> usize {
+        let column: ArrayRef = Arc::new(StringArray::from_iter_values(values));
+        let batch = RecordBatch::try_from_iter([("v", column)]).unwrap();
+        let mut writer = ArrowWriter::try_new(Vec::new(), batch.schema(), None).unwrap();
+        (0..batch.num_rows()).step_by(100).for_each(|start| writer.write(&batch.slice(start, 100)).unwrap());
+        let file = Bytes::from(writer.into_inner().unwrap());
+        let reader = ParquetMetaDataReader::new().with_page_index_policy(PageIndexPolicy::Required);
+        let metadata = reader.parse_and_finish(&file).unwrap();
+        let memory = row_memory(&metadata, &ProjectionMask::all(), READ_COPIES);
+        assert_eq!(has_large_rows(&metadata), memory > 0);
+        memory
+    }
+
+    #[test]
+    fn a_page_of_repeated_small_values_is_not_a_large_row() {
+        let repeated = || std::iter::repeat_n("x".repeat(5000), 3000);
+        let distinct = |count| (0..count).map(|number| format!("{number:05000}"));
+        assert_eq!(memory_for(repeated().chain(distinct(3000))), 0);
+        assert!(memory_for(repeated().chain(["y".repeat(9 << 20)]).chain(distinct(2999))) > 27 << 20);
+    }
 }
