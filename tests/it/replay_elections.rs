@@ -116,7 +116,8 @@ async fn a_group_is_moved_back_before_the_new_leaders_first_segment_closes() {
     let (archive, endpoint, mut winner) = before_election().await;
     let mut client = endpoint.connect().await;
     client.commit_with_epoch("group", "orders", 100, 0).await.unwrap();
-    archive.sidecar().await.report(&[winner.elect().append(5)]).await;
+    let sidecar = archive.node().fast_polling("one").serve().await;
+    sidecar.report(&[winner.elect().append(5)]).await;
     until("the election", async || client.offset("orders", LATEST).await == Ok(80)).await;
     assert_eq!(client.committed_offset("group", "orders").await, Ok(80));
 }

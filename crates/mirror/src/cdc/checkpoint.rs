@@ -155,6 +155,15 @@ impl SourceSnapshot {
     pub fn supersedes(&self, event: &EventMetadata) -> bool {
         event.sent_ms < self.sent_ms && event.time_us <= self.time_us && !self.contains(event)
     }
+
+    /// Returns true if Debezium paused in this event's transaction to take the snapshot. A requested snapshot carries
+    /// the ID of the stream's current transaction, and includes its changes, because it had already committed.
+    pub fn interrupts(&self, event: &EventMetadata) -> bool {
+        self.is_ahead_of_stream
+            && self.txid.is_some()
+            && self.txid == event.txid
+            && event.time_us <= self.read_until_us()
+    }
 }
 
 #[cfg(test)]

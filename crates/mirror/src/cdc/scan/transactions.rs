@@ -145,7 +145,7 @@ impl CutPlanner<'_> {
             // The change log already has the events, or a snapshot that supersedes them.
             if end.lsn <= log.high_position.last_commit
                 || end.txid == log.txid
-                || loading.or(log.snapshot).is_some_and(|loaded| loaded.supersedes(end))
+                || loading.or(log.snapshot).is_some_and(|loaded| loaded.supersedes(end) || loaded.interrupts(end))
             {
                 return true;
             }
