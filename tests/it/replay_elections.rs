@@ -1,6 +1,9 @@
 //! Tests that no consumer of the replay endpoint silently skips the records that an unclean election has replaced.
 
-use kafka_protocol::ResponseError::OffsetOutOfRange;
+use kafka_protocol::{
+    ResponseError::OffsetOutOfRange,
+    messages::{DeleteGroupsRequest, GroupId},
+};
 
 use crate::support::{
     MIB,
@@ -107,8 +110,10 @@ async fn an_idle_group_that_commits_without_an_epoch_is_still_moved_back() {
     client.commit("group", "orders", 100).await.unwrap();
     elect(&archive, &endpoint, winner, 120).await;
     assert_eq!(client.committed_offset("group", "orders").await, Ok(80));
-    client.commit("group", "orders", 99).await.unwrap();
-    assert_eq!(client.committed_offset("group", "orders").await, Ok(99));
+    let deletion = DeleteGroupsRequest::default().with_groups_names(vec![GroupId("group".into())]);
+    assert_eq!(client.call(&deletion, 1).await.results[0].error_code, 0);
+    client.commit("group", "orders", 100).await.unwrap();
+    assert_eq!(client.committed_offset("group", "orders").await, Ok(100));
 }
 
 #[tokio::test]
@@ -136,4 +141,16 @@ async fn a_group_that_read_an_abandoned_epoch_continues_where_that_epoch_began()
     let mut client = endpoint.connect().await;
     client.commit_with_epoch("group", "orders", 100, 1).await.unwrap();
     assert_eq!(client.committed_offset("group", "orders").await, Ok(40));
+}
+
+#[tokio::test]
+async fn a_group_is_moved_back_although_the_replaced_segment_is_not_in_the_archive() {
+    let archive = Archive::directory().await;
+    let mut log = Log::with_records("orders", 10);
+    log.elect().append(70).elect().append(40);
+    archive.seed([&log.segment(0..120)]).await;
+    let endpoint = archive.node().replay(&[]).await;
+    let mut client = endpoint.connect().await;
+    client.commit_with_epoch("group", "orders", 100, 1).await.unwrap();
+    assert_eq!(client.committed_offset("group", "orders").await, Ok(80));
 }

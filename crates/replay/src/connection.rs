@@ -13,7 +13,7 @@ use kafka_protocol::messages::ApiKey;
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, BufReader},
     net::TcpStream,
-    time::{Instant, sleep, timeout, timeout_at},
+    time::{Instant, sleep, timeout_at},
 };
 
 use crate::{
@@ -120,14 +120,17 @@ impl ConnectionServer {
                 if request.waits_for_other_clients() {
                     reservation = Reservation::default();
                 }
-                let can_wait_long = request.can_wait_long();
-                tokio::select! {
-                    biased;
-                    reply = self.respond(request, &mut login, &mut session, slot) => reply?,
-                    () = wait_for_close(&mut stream), if can_wait_long => return Ok(()),
+                if request.can_have_large_response() {
+                    self.respond_within_budget(request, &mut login, &mut session, slot, &mut reservation).await?
+                } else {
+                    let can_wait_long = request.can_wait_long();
+                    tokio::select! {
+                        biased;
+                        reply = self.respond(request, &mut login, &mut session, slot) => reply?,
+                        () = wait_for_close(&mut stream), if can_wait_long => return Ok(()),
+                    }
                 }
             };
-            let reply = self.reserve_for_reply(reply, &mut reservation).await?;
             let held_budgets = [
                 (reservation.bytes() > 0).then_some(&*self.request_memory),
                 reply.reservation.is_some().then_some(&*self.reply_memory),
@@ -167,17 +170,25 @@ impl ConnectionServer {
         }
     }
 
-    /// Adds a response to its request's reservation if it is the larger of the two, as the metadata of all topics is.
-    async fn reserve_for_reply(&self, reply: Reply, reservation: &mut Reservation) -> Result<Reply> {
+    /// Answers a request whose response can be far larger than itself, and adds the response to the request's reservation.
+    async fn respond_within_budget(
+        &self,
+        request: Request,
+        login: &mut Login,
+        session: &mut Session,
+        slot: &ConnectionSlot,
+        reservation: &mut Reservation,
+    ) -> Result<Reply> {
+        let reply = self.respond(request.clone(), login, session, slot).await?;
         let size = reply.encoded_bytes();
         let held = reservation.bytes();
         if size <= held.max(SMALL_REQUEST_BYTES) || self.request_memory.try_grow(reservation, size - held) {
             return Ok(reply);
         }
-        // The response cannot wait in memory. Waiting without it makes idle clients give up theirs before the retry.
+        // The response cannot stay in memory during the wait, so it is built again afterwards.
         drop((reply, std::mem::take(reservation)));
-        let _ = timeout(FRAME_TIMEOUT, self.request_memory.reserve(size)).await;
-        bail!(Busy, "other requests held the memory for a response of {size} bytes, so the client has to retry")
+        *reservation = with_timeout(FRAME_TIMEOUT, async { Ok(self.request_memory.reserve(size).await) }).await?;
+        self.respond(request, login, session, slot).await
     }
 
     /// Reads the `size` bytes that follow a frame's length prefix.

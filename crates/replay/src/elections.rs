@@ -50,7 +50,7 @@ impl EpochRecords {
 /// Returns the offset from which the archive differs from the log that a consumer has read, or `None` if it does not.
 /// The consumer is at `offset`, and says that its last record had the epoch `last_epoch`.
 ///
-/// Some clients send epoch 0 whatever they have read, so the epoch counts only if a replaced segment confirms it.
+/// Some clients send epoch 0 whatever they have read, so that epoch counts only if a replaced segment confirms it.
 pub async fn divergence(
     reader: &Arc<Reader>,
     partition: &Arc<Partition>,
@@ -64,21 +64,22 @@ pub async fn divergence(
         return Ok(None);
     }
     let has_last_record = |key: &SegmentKey| key.offsets().contains(&(offset - 1));
-    // A deleted segment has no `.meta`, so only its last epoch is known. If it was not replaced, the current history
-    // shares that epoch beyond `offset`.
-    let deleted = view.tombstones().iter().map(|tombstone| &tombstone.key);
-    let mut histories: Vec<Epochs> = deleted
-        .filter(|key| has_last_record(key) && key.last_epoch == last_epoch)
-        .map(|key| Epochs::single(last_epoch, key.start))
-        .collect();
     let may_have_epoch = |entry: &Entry| (entry.first_epoch..=entry.key.last_epoch).contains(&last_epoch);
     let candidates: Vec<Entry> =
         view.live().filter(|entry| has_last_record(&entry.key) && may_have_epoch(entry)).copied().collect();
+    let mut read = None;
     for entry in candidates {
-        histories.push(reader.epochs_of(partition, entry).await?.joined());
+        let history = reader.epochs_of(partition, entry).await?.joined();
+        if history.epoch_at(offset - 1) == Some(last_epoch) {
+            read = Some(history.before(offset));
+        }
     }
-    let read = histories.iter().rfind(|history| history.epoch_at(offset - 1) == Some(last_epoch));
-    let diverged_at = read.map(|read| end_of_shared(&read.before(offset), &lineage.history).max(archived.start));
+    // If the segment is deleted, only the last epoch of the consumer's log is known.
+    let confirms = |key: &SegmentKey| has_last_record(key) && key.last_epoch == last_epoch;
+    let is_credible = last_epoch > LeaderEpoch::ZERO && lineage.history.epoch_at(offset - 1) > Some(last_epoch)
+        || view.tombstones().iter().any(|tombstone| confirms(&tombstone.key));
+    let read = read.or_else(|| is_credible.then(|| Epochs::single(last_epoch, Offset::ZERO)));
+    let diverged_at = read.map(|read| end_of_shared(&read, &lineage.history).max(archived.start));
     Ok(diverged_at.filter(|diverged_at| *diverged_at < offset))
 }
 

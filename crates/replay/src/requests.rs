@@ -63,6 +63,7 @@ const SUPPORTED_APIS: &[SupportedApi] = supported_apis![
 ];
 
 /// A request whose header is decoded, and whose body is not yet.
+#[derive(Clone)]
 pub struct Request {
     pub api: ApiKey,
     pub api_name: &'static str,
@@ -98,6 +99,13 @@ impl Request {
     /// coordinator has its own limit on the data that it keeps.
     pub fn waits_for_other_clients(&self) -> bool {
         matches!(self.api, ApiKey::JoinGroup | ApiKey::SyncGroup)
+    }
+
+    /// Returns true if the request's size does not limit that of its response. Such a request changes nothing, so it can
+    /// be answered twice.
+    pub fn can_have_large_response(&self) -> bool {
+        use ApiKey::{DescribeGroups, ListGroups, Metadata, OffsetFetch};
+        matches!(self.api, Metadata | OffsetFetch | DescribeGroups | ListGroups)
     }
 
     pub fn client_id(&self) -> &str {

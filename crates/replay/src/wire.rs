@@ -137,7 +137,7 @@ impl Reply {
         self.chunks.extend(chunks);
     }
 
-    /// Returns the size of the reply, except for the part up to its last record batches.
+    /// Returns the size of a reply that has no record batches.
     pub fn encoded_bytes(&self) -> usize {
         self.tail.len()
     }

@@ -12,7 +12,6 @@ use coldlog_common::{
 };
 use coldlog_core::{
     metrics::Stage,
-    read::MAX_VIEW_AGE,
     throttled_log::{log_data_loss, warn_throttled},
 };
 use coldlog_format::kafka::{LeaderEpoch, Offset};
@@ -202,7 +201,8 @@ impl Coordinator {
         let topic = permissions.check_topic(topic)?;
         let find_divergence = async {
             let Some(partition) = self.archive.topics.partition(&topic, number).await? else { return Ok(None) };
-            let view = partition.view_within(MAX_VIEW_AGE).await?;
+            // The watcher keeps its listings, so a retry after the time limit continues where this request ended.
+            let view = self.archive.watcher.view(&partition).await?;
             let Some(lineage) = self.archive.lineage(&partition, view).await? else { return Ok(None) };
             divergence(&self.archive.reader, &partition, &lineage, commit.offset, last_epoch).await
         };

@@ -106,14 +106,13 @@ async fn a_bad_record_stops_every_table_until_a_snapshot_of_the_affected_table()
 }
 
 #[tokio::test]
-async fn a_snapshot_inside_a_transaction_lets_a_stopped_table_continue() {
+async fn a_transaction_that_a_snapshot_interrupts_is_not_applied_while_it_may_lack_events() {
     let mut cdc = after_first_snapshot(1).await;
     cdc.source.send_raw("bank.public.a", "junk");
     cdc.source.commit("put a 5 x; put b 5 x").snapshot_before_last_end("a");
-    cdc.mirror().await;
-    cdc.source.commit("delete a 1; put b 6 x");
-    cdc.mirror().await;
-    cdc.assert_history().await;
+    // The archive alone cannot show that none of the transaction's events follows the snapshot.
+    cdc.try_mirror().await.exited(1, &["waits for records of bank.public.a", "pass --brokers"]);
+    assert_eq!(cdc.rows("b", "id").await, ["1"]);
 }
 
 #[tokio::test]

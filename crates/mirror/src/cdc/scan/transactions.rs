@@ -138,19 +138,23 @@ impl CutPlanner<'_> {
         if seen.is_some_and(|seen| seen.count >= count) {
             return true;
         }
+        let mut may_lack =
+            self.skips_gaps || *origin == EventOrigin::Messages || seen.is_some_and(|seen| seen.has_repeats);
         if let EventOrigin::Table(at) = origin {
             let log = &self.logs[*at];
             let loading =
                 cut.reload.as_ref().filter(|reload| reload.tables.contains_key(at)).map(|reload| reload.snapshot);
+            let snapshot = loading.or(log.snapshot);
             // The change log already has the events, or a snapshot that supersedes them.
             if end.lsn <= log.high_position.last_commit
                 || end.txid == log.txid
-                || loading.or(log.snapshot).is_some_and(|loaded| loaded.supersedes(end) || loaded.interrupts(end))
+                || snapshot.is_some_and(|snapshot| snapshot.supersedes(end))
             {
                 return true;
             }
+            // The snapshot replaces the events before it, which are not counted, but those after it must be waited for.
+            may_lack |= snapshot.is_some_and(|snapshot| snapshot.interrupts(end));
         }
-        let may_lack = self.skips_gaps || *origin == EventOrigin::Messages || seen.is_some_and(|seen| seen.has_repeats);
         let partitions =
             || self.partitions.iter().zip(&tally.commit_floors).filter(|(partition, _)| partition.origin == *origin);
         let is_full = |partition: &PartitionScan| partition.is_full(self.max_runs);

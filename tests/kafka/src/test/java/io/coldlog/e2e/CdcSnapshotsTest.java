@@ -66,6 +66,26 @@ class CdcSnapshotsTest extends CdcTest {
     }
 
     @Test
+    void aSnapshotThatInterruptsATransactionLetsAStoppedTableContinue() throws Exception {
+        database.execute("CREATE TABLE hours (id int PRIMARY KEY, closes time); INSERT INTO hours VALUES (1, '18:00')");
+        enableSignals();
+        debezium.start();
+        catchUp();
+        database.execute("INSERT INTO hours VALUES (2, '24:00')");
+        awaitStop(List.of("24:00:00"));
+
+        // Debezium pauses soon after the signal, which is in the middle of this transaction.
+        database.execute("""
+                DELETE FROM hours WHERE id = 2;
+                INSERT INTO signals VALUES
+                  ('1', 'execute-snapshot', '{"type": "blocking", "data-collections": ["public.hours"]}');
+                INSERT INTO hours SELECT id, '20:00' FROM generate_series(10, 10000) id""");
+        database.execute("DELETE FROM hours WHERE id >= 10 AND id < 9990");
+        recover();
+        assertEqualToSource("hours");
+    }
+
+    @Test
     void aSnapshotAfterALostSlotRemovesTheRowsDeletedInBetween() throws Exception {
         database.execute(
                 "CREATE TABLE parts (id int PRIMARY KEY, amount int); CREATE TABLE emptied (id int PRIMARY KEY)",
