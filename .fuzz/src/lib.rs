@@ -7,6 +7,8 @@
 mod decode;
 mod http;
 pub mod mirror_checks;
+#[path = "../../crates/mirror/src/record_memory.rs"]
+mod record_memory;
 pub mod replay_checks;
 #[path = "../../crates/replay/src/requests.rs"]
 mod requests;

@@ -2,17 +2,14 @@
 //! claims.
 
 use bytes::Bytes;
-use coldlog_common::{
-    error::{Kind, Result},
-    memory_budget::Reservation,
-};
+use coldlog_common::error::{Kind, Result};
 use kafka_protocol::messages::*;
 
 use super::requests::Request;
 
 /// Parses a frame that has no length prefix. libFuzzer itself checks the size of each allocation.
 pub fn requests(frame: &[u8]) {
-    let parsed = Request::parse(Bytes::copy_from_slice(frame), Reservation::default()).and_then(parse_body);
+    let parsed = Request::parse(Bytes::copy_from_slice(frame)).and_then(parse_body);
     assert!(parsed.err().is_none_or(|error| error.kind == Kind::Invalid));
 }
 

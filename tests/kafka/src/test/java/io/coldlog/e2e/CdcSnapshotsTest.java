@@ -67,7 +67,9 @@ class CdcSnapshotsTest extends CdcTest {
 
     @Test
     void aSnapshotThatInterruptsATransactionLetsAStoppedTableContinue() throws Exception {
-        database.execute("CREATE TABLE hours (id int PRIMARY KEY, closes time); INSERT INTO hours VALUES (1, '18:00')");
+        database.execute(
+                "CREATE TABLE hours (id int PRIMARY KEY, closes time); CREATE TABLE parts (id int PRIMARY KEY)",
+                "INSERT INTO hours VALUES (1, '18:00'); INSERT INTO parts VALUES (0)");
         enableSignals();
         debezium.start();
         catchUp();
@@ -79,10 +81,10 @@ class CdcSnapshotsTest extends CdcTest {
                 DELETE FROM hours WHERE id = 2;
                 INSERT INTO signals VALUES
                   ('1', 'execute-snapshot', '{"type": "blocking", "data-collections": ["public.hours"]}');
-                INSERT INTO hours SELECT id, '20:00' FROM generate_series(10, 10000) id""");
-        database.execute("DELETE FROM hours WHERE id >= 10 AND id < 9990");
+                INSERT INTO parts SELECT generate_series(1, 20000)""");
+        database.execute("INSERT INTO hours VALUES (3, '20:00')");
         recover();
-        assertEqualToSource("hours");
+        assertEqualToSource("hours", "parts");
     }
 
     @Test
