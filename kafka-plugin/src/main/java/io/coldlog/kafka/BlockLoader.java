@@ -27,8 +27,9 @@ final class BlockLoader {
 
     private final SidecarMemory memory;
     private final LongSupplier clockNs;
-    private int failures;
-    private long failedAtNs;
+    // The two are counted separately, because the broker may be able to read only one of them.
+    private final Failures fileFailures = new Failures("cache files");
+    private final Failures memoryFailures = new Failures("shared memory");
 
     /** Signals that a slot no longer holds its block, which is routine under memory pressure or after a restart. */
     private static final class StaleSlotException extends IOException {
@@ -44,12 +45,13 @@ final class BlockLoader {
      * Returns false for a while after repeated failures, which happen when the broker has no permission to read the
      * sidecar's data directory.
      */
-    synchronized boolean isUsable() {
-        return failures < MAX_CONSECUTIVE_FAILURES || clockNs.getAsLong() - failedAtNs > FAILURE_BACKOFF_NS;
+    boolean isUsable() {
+        return !fileFailures.isBackingOff() && !memoryFailures.isBackingOff();
     }
 
     /** Fills a buffer with a block, and sets its limit to the block's length. */
     void load(BlockFile file, ByteBuffer into) throws IOException {
+        Failures failures = file.hasSlot() ? memoryFailures : fileFailures;
         try {
             into.clear().limit((int) Math.min(Integer.toUnsignedLong(file.getLength()), BlockKey.BLOCK_BYTES));
             if (file.hasSlot()) {
@@ -62,11 +64,11 @@ final class BlockLoader {
             if (into.limit() != file.getLength() || (int) checksum.getValue() != file.getCrc32C()) {
                 throw new IOException((file.hasSlot() ? "a block in shared memory" : file.getPath()) + " is damaged");
             }
-            recordSuccess();
+            failures.reset();
         } catch (StaleSlotException | ClosedByInterruptException e) {
             throw e;
         } catch (IOException e) {
-            recordFailure(e);
+            failures.record(e);
             throw e;
         }
     }
@@ -99,14 +101,29 @@ final class BlockLoader {
         while (into.hasRemaining() && channel.read(into, position + into.position()) > 0) {}
     }
 
-    private synchronized void recordSuccess() {
-        failures = 0;
-    }
+    /** The consecutive failures to read from one source of blocks. */
+    private final class Failures {
+        private final String source;
+        private int count;
+        private long failedAtNs;
 
-    private synchronized void recordFailure(IOException cause) {
-        failedAtNs = clockNs.getAsLong();
-        if (++failures == MAX_CONSECUTIVE_FAILURES) {
-            LOG.warn("Cannot read the sidecar's cache files, so cold reads take more CPU: {}", cause.toString());
+        Failures(String source) {
+            this.source = source;
+        }
+
+        synchronized boolean isBackingOff() {
+            return count >= MAX_CONSECUTIVE_FAILURES && clockNs.getAsLong() - failedAtNs <= FAILURE_BACKOFF_NS;
+        }
+
+        synchronized void reset() {
+            count = 0;
+        }
+
+        synchronized void record(IOException cause) {
+            failedAtNs = clockNs.getAsLong();
+            if (++count == MAX_CONSECUTIVE_FAILURES) {
+                LOG.warn("Cannot read the sidecar's {}, so cold reads take more CPU: {}", source, cause.toString());
+            }
         }
     }
 }

@@ -85,6 +85,7 @@ final class SidecarMemory {
         @Override
         public void channelRead(ChannelHandlerContext context, Object received) {
             replace((FileDescriptor) received);
+            LOG.info("Reading blocks from the sidecar's shared memory");
         }
 
         @Override

@@ -1,6 +1,7 @@
 package io.coldlog.kafka;
 
 import static org.junit.jupiter.api.Assertions.assertEquals;
+import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertThrows;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
@@ -77,6 +78,17 @@ class SidecarMemoryTest {
             assertThrows(IOException.class, () -> loader.load(block().build(), buffer));
         }
         assertTrue(loader.isUsable());
+    }
+
+    @Test
+    void readsOfTheMemoryDoNotHideThatCacheFilesAreUnreadable() throws Exception {
+        var unreadable = block().clearSlot().setPath(file + ".missing").build();
+        for (int read = 0; read < BlockLoader.MAX_CONSECUTIVE_FAILURES; read++) {
+            assertTrue(loader.isUsable());
+            assertThrows(IOException.class, () -> loader.load(unreadable, buffer));
+            assertLoads();
+        }
+        assertFalse(loader.isUsable());
     }
 
     @Test
