@@ -82,7 +82,8 @@ class CdcSnapshotsTest extends CdcTest {
                 INSERT INTO signals VALUES
                   ('1', 'execute-snapshot', '{"type": "blocking", "data-collections": ["public.hours"]}');
                 INSERT INTO parts SELECT generate_series(1, 20000)""");
-        database.execute("INSERT INTO hours VALUES (3, '20:00')");
+        // A later event in each partition shows that the transaction has no more, which otherwise takes a minute.
+        database.execute("INSERT INTO hours SELECT id, '20:00' FROM generate_series(3, 50) id");
         recover();
         assertEqualToSource("hours", "parts");
     }
