@@ -13,7 +13,7 @@ use kafka_protocol::messages::ApiKey;
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, BufReader},
     net::TcpStream,
-    time::{Instant, sleep, timeout_at},
+    time::{Instant, sleep, timeout, timeout_at},
 };
 
 use crate::{
@@ -117,6 +117,7 @@ impl ConnectionServer {
                 Reply::raw(login.handle_sasl_message(&(self.current_config)().access, frame).await?)
             } else {
                 let request = Request::parse(frame)?;
+                self.metrics.count_request(request.api_name);
                 if request.waits_for_other_clients() {
                     reservation = Reservation::default();
                 }
@@ -148,7 +149,6 @@ impl ConnectionServer {
         session: &mut Session,
         slot: &ConnectionSlot,
     ) -> Result<Reply> {
-        self.metrics.count_request(request.api_name);
         let config = (self.current_config)();
         let version = request.version();
         match request.api {
@@ -187,7 +187,10 @@ impl ConnectionServer {
         }
         // The response cannot stay in memory during the wait, so it is built again afterwards.
         drop((reply, std::mem::take(reservation)));
-        *reservation = with_timeout(FRAME_TIMEOUT, async { Ok(self.request_memory.reserve(size).await) }).await?;
+        let Ok(reserved) = timeout(FRAME_TIMEOUT, self.request_memory.reserve(size)).await else {
+            bail!(Busy, "other requests held the memory for a response of {size} bytes, so the client has to retry");
+        };
+        *reservation = reserved;
         self.respond(request, login, session, slot).await
     }
 

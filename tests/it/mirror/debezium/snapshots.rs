@@ -109,10 +109,26 @@ async fn a_bad_record_stops_every_table_until_a_snapshot_of_the_affected_table()
 async fn a_transaction_that_a_snapshot_interrupts_is_not_applied_while_it_may_lack_events() {
     let mut cdc = after_first_snapshot(1).await;
     cdc.source.send_raw("bank.public.a", "junk");
-    cdc.source.commit("put a 5 x; put b 5 x").snapshot_before_last_end("a");
+    let end = cdc.source.commit("put a 5 x; put b 5 x").unsend();
+    cdc.source.snapshot_ahead("a", &[]).send(end);
     // The archive alone cannot show that none of the transaction's events follows the snapshot.
     cdc.try_mirror().await.exited(1, &["waits for records of bank.public.a", "pass --brokers"]);
     assert_eq!(cdc.rows("b", "id").await, ["1"]);
+}
+
+#[tokio::test]
+async fn a_transaction_is_not_complete_because_its_first_events_were_logged_with_a_snapshot() {
+    let mut cdc = after_first_snapshot(1).await;
+    cdc.source.commit("put a 5 x; put b 5 x; delete a 5");
+    // The transaction's last event for the table is not sent, and a second snapshot makes the mirror load the first.
+    let end = cdc.source.unsend();
+    let [_tombstone, _delete] = [cdc.source.unsend(), cdc.source.unsend()];
+    cdc.source.snapshot_ahead("a", &[]).apply_without_events("put c 4 x").snapshot_ahead("c", &[]);
+    cdc.try_mirror().await.exited(1, &["the mirror waits"]);
+    cdc.source.send(end);
+    cdc.source.commit("put b 6 x");
+    cdc.try_mirror().await.exited(1, &["the mirror waits", "pass --brokers"]);
+    assert_eq!(cdc.changes("b", "id").await, ["1"]);
 }
 
 #[tokio::test]

@@ -30,7 +30,7 @@ pub struct SourceTable {
 }
 
 #[derive(Clone, Default)]
-struct SourceRecord {
+pub struct SourceRecord {
     topic: String,
     partition: i32,
     key: Option<String>,
@@ -173,7 +173,7 @@ impl Source {
         SourceRecord { topic, partition: key_hash % self.partitions, key, value, is_key_change: false }
     }
 
-    fn send(&mut self, sent: SourceRecord) {
+    pub fn send(&mut self, sent: SourceRecord) {
         let known =
             self.logs.iter().find(|((topic, _), _)| *topic == sent.topic).map(|(_, (log, _))| log.partition.clone());
         let first = known.unwrap_or_else(|| Log::new(&sent.topic).partition);
@@ -317,12 +317,11 @@ impl Source {
         self
     }
 
-    /// Takes a blocking snapshot of one table, as if Debezium had paused just before the last transaction's END event.
-    pub fn snapshot_before_last_end(&mut self, name: &str) -> &mut Self {
-        let end = self.stream.pop().unwrap();
-        self.logs.get_mut(&(end.topic.clone(), end.partition)).unwrap().1.pop();
-        self.snapshot_ahead(name, &[]).send(end);
-        self
+    /// Takes back the last record, as if Debezium had paused before it.
+    pub fn unsend(&mut self) -> SourceRecord {
+        let last = self.stream.pop().unwrap();
+        self.logs.get_mut(&(last.topic.clone(), last.partition)).unwrap().1.pop();
+        last
     }
 
     fn send_snapshot(&mut self, names: &[String], lsn: i64, ahead_ms: i64, max_rows: usize) -> &mut Self {

@@ -145,15 +145,16 @@ impl CutPlanner<'_> {
             let loading =
                 cut.reload.as_ref().filter(|reload| reload.tables.contains_key(at)).map(|reload| reload.snapshot);
             let snapshot = loading.or(log.snapshot);
+            let is_interrupted = snapshot.is_some_and(|snapshot| snapshot.interrupts(end));
             // The change log already has the events, or a snapshot that supersedes them.
             if end.lsn <= log.high_position.last_commit
-                || end.txid == log.txid
+                || end.txid == log.txid && !is_interrupted
                 || snapshot.is_some_and(|snapshot| snapshot.supersedes(end))
             {
                 return true;
             }
             // The snapshot replaces the events before it, which are not counted, but those after it must be waited for.
-            may_lack |= snapshot.is_some_and(|snapshot| snapshot.interrupts(end));
+            may_lack |= is_interrupted;
         }
         let partitions =
             || self.partitions.iter().zip(&tally.commit_floors).filter(|(partition, _)| partition.origin == *origin);
