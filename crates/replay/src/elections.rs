@@ -67,19 +67,19 @@ pub async fn divergence(
     let may_have_epoch = |entry: &Entry| (entry.first_epoch..=entry.key.last_epoch).contains(&last_epoch);
     let candidates: Vec<Entry> =
         view.live().filter(|entry| has_last_record(&entry.key) && may_have_epoch(entry)).copied().collect();
-    let mut read = None;
+    let mut consumer_history = None;
     for entry in candidates {
         let history = reader.epochs_of(partition, entry).await?.joined();
         if history.epoch_at(offset - 1) == Some(last_epoch) {
-            read = Some(history.before(offset));
+            consumer_history = Some(history.before(offset));
         }
     }
     // If the segment is deleted, only the last epoch of the consumer's log is known.
     let confirms = |key: &SegmentKey| has_last_record(key) && key.last_epoch == last_epoch;
     let is_credible = last_epoch > LeaderEpoch::ZERO && lineage.history.epoch_at(offset - 1) > Some(last_epoch)
         || view.tombstones().iter().any(|tombstone| confirms(&tombstone.key));
-    let read = read.or_else(|| is_credible.then(|| Epochs::single(last_epoch, Offset::ZERO)));
-    let diverged_at = read.map(|read| end_of_shared(&read, &lineage.history).max(archived.start));
+    let consumer_history = consumer_history.or_else(|| is_credible.then(|| Epochs::single(last_epoch, Offset::ZERO)));
+    let diverged_at = consumer_history.map(|history| end_of_shared(&history, &lineage.history).max(archived.start));
     Ok(diverged_at.filter(|diverged_at| *diverged_at < offset))
 }
 

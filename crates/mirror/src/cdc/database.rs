@@ -41,7 +41,7 @@ pub struct DatabaseContext<'a> {
 pub struct DatabaseMirror {
     session: Option<DatabaseSession>,
     blocked: BlockedOffsets,
-    /// This outlives the session, which every large row and every failure ends.
+    /// The time of the last maintenance. It is not part of `session`, because a large row or a failure resets that.
     last_maintenance: Option<Instant>,
 }
 

@@ -18,7 +18,7 @@ use crate::elections::EpochRecords;
 
 /// The most pairs of a client and a partition that are remembered. They take about 20 MiB.
 const MAX_POSITIONS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
-/// After this time, a new connection with the same identity is taken to be another consumer.
+/// How long a position in an earlier topic of the same name counts. A later fetch is taken to be another consumer's.
 const MAX_AGE: Duration = Duration::from_secs(3600);
 
 /// The state of a partition at a consumer's last fetch. Comparing it with the current state shows whether the topic
@@ -71,7 +71,8 @@ impl ClientPositions {
     pub fn find(&self, client: ClientIdentity, partition: &PartitionId, offset: Offset) -> Option<LastSeenPartition> {
         let positions = self.positions.lock();
         let (fetched_at, seen) = positions.peek(&self.key(client, partition))?;
-        (fetched_at.elapsed() < MAX_AGE && seen.next_offsets.contains(&offset)).then(|| seen.clone())
+        let applies = seen.topic_id == partition.topic_id || fetched_at.elapsed() < MAX_AGE;
+        (applies && seen.next_offsets.contains(&offset)).then(|| seen.clone())
     }
 
     /// The key leaves out the topic id, which changes when a topic is created again.
@@ -89,7 +90,7 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn an_old_position_does_not_apply_to_a_new_connection() {
+    async fn an_old_position_applies_only_to_the_topic_that_was_read() {
         let positions = ClientPositions::new();
         let client = ClientIdentity { address: Ipv4Addr::LOCALHOST.into(), id: "kcat" };
         let partition = PartitionId { topic: Topic::new("orders").unwrap(), topic_id: Uuid::ZERO, number: 0 };
@@ -101,8 +102,10 @@ mod tests {
             end_of_reply: None,
         };
         positions.record(client, &partition, seen);
-        assert!(positions.find(client, &partition, Offset(200)).is_some());
+        let recreated = PartitionId { topic_id: Uuid([1; 16]), ..partition.clone() };
+        assert!(positions.find(client, &recreated, Offset(200)).is_some());
         tokio::time::advance(MAX_AGE).await;
-        assert!(positions.find(client, &partition, Offset(200)).is_none());
+        assert!(positions.find(client, &recreated, Offset(200)).is_none());
+        assert!(positions.find(client, &partition, Offset(200)).is_some());
     }
 }
