@@ -151,9 +151,11 @@ impl SourceSnapshot {
     /// Returns true if the event predates this snapshot.
     ///
     /// The event must be earlier both by its record's timestamp and by the database's clock, so that no event is lost
-    /// if one of the two clocks goes backwards.
+    /// if one of the two clocks goes backwards. A row of an earlier snapshot may have the same timestamp.
     pub fn supersedes(&self, event: &EventMetadata) -> bool {
-        event.sent_ms < self.sent_ms && event.time_us <= self.time_us && !self.contains(event)
+        let is_earlier_row = matches!(event.op, Op::Snapshot(_)) && event.time_us < self.time_us;
+        let was_sent_earlier = event.sent_ms < self.sent_ms || event.sent_ms == self.sent_ms && is_earlier_row;
+        was_sent_earlier && event.time_us <= self.time_us && !self.contains(event)
     }
 
     /// Returns true if Debezium paused in this event's transaction to take the snapshot. A requested snapshot carries

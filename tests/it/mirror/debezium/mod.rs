@@ -7,6 +7,7 @@ mod extreme_times;
 mod large_rows;
 mod rejected_input;
 mod restored_topics;
+mod snapshot_order;
 mod snapshots;
 mod source;
 mod stream;

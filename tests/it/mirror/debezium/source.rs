@@ -55,6 +55,8 @@ pub struct Source {
     last_commit: Option<i64>,
     txid: i64,
     clock_ms: i64,
+    /// The timestamp of every record that is sent, if they all get the same one.
+    fixed_timestamp: Option<i64>,
     /// The records sent since the last snapshot.
     stream: Vec<SourceRecord>,
     /// Each partition's log, and its records that are not archived yet.
@@ -184,8 +186,23 @@ impl Source {
         let key = sent.key.clone().map(Into::into);
         let value = sent.value.clone().map(Into::into);
         let headers = Vec::from_iter(sent.is_key_change.then_some(("__debezium.oldkey", None)));
-        pending.push(Record { offset, timestamp: self.clock_ms, key, value, headers });
+        let timestamp = self.fixed_timestamp.unwrap_or(self.clock_ms);
+        pending.push(Record { offset, timestamp, key, value, headers });
         self.stream.push(sent);
+    }
+
+    /// Gives one timestamp to all the records that `send` produces. Kafka Connect does so when it sends the events that
+    /// Debezium has queued since the last poll.
+    pub fn in_one_millisecond(&mut self, send: impl FnOnce(&mut Self)) -> &mut Self {
+        self.with_timestamp_offset(1, send)
+    }
+
+    /// Gives the records that `send` produces a timestamp that is `offset_ms` from the current time.
+    pub fn with_timestamp_offset(&mut self, offset_ms: i64, send: impl FnOnce(&mut Self)) -> &mut Self {
+        self.fixed_timestamp = Some(self.clock_ms + offset_ms);
+        send(self);
+        self.fixed_timestamp = None;
+        self
     }
 
     pub fn send_raw(&mut self, topic: &str, value: &str) {

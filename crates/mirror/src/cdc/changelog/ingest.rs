@@ -206,7 +206,7 @@ pub fn run(
                 partition.runs.range(..reload.runs_before_snapshot[reader.at]).take_while(|run| !run.blocks()).count(),
             );
         }
-        let earlier = drops.iter().take_while(|(event, ..)| event.sent_ms < reload.snapshot.sent_ms).count();
+        let earlier = drops.iter().take_while(|(event, ..)| reload.start.is_after(event)).count();
         ingest.merge(&mut readers, drops.drain(..earlier).collect())?;
         for reader in &mut readers {
             let partition = &partitions[reader.at];

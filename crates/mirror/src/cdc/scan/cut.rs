@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::partition_scan::{EventOrigin, EventRun, PartitionScan, RunKind};
+use super::{
+    partition_scan::{EventOrigin, EventRun, PartitionScan, RunKind},
+    snapshot_start::{SnapshotStart, precedes},
+};
 use crate::cdc::{
     checkpoint::{LogCheckpoint, SourceSnapshot},
     event::EventMetadata,
@@ -50,6 +53,7 @@ pub struct Cut {
 /// A snapshot that a cut loads.
 pub struct SnapshotLoad {
     pub snapshot: SourceSnapshot,
+    pub start: SnapshotStart,
     /// Maps the index of each loaded table to whether the snapshot replaces all of its rows.
     pub tables: HashMap<usize, bool>,
     /// The number of runs in each partition that precede the snapshot.
@@ -68,7 +72,7 @@ impl CutPlanner<'_> {
     pub fn cut(&self) -> Cut {
         let snapshots = self.snapshots();
         let mut cut = Cut { taken: vec![0; self.partitions.len()], ..Cut::default() };
-        self.extend(&mut cut, snapshots.first().map_or(i64::MAX, |first| first.loaded.sent_ms));
+        self.extend(&mut cut, snapshots.first().map(|first| first.start));
         if !cut.is_empty() {
             return cut;
         }
@@ -92,22 +96,22 @@ impl CutPlanner<'_> {
             && self.partitions.iter().all(|partition| partition.is_at_end || partition.is_full(self.max_runs))
     }
 
-    /// Extends the cut as far as possible with events sent before `before_ms`, the start of the next snapshot.
-    pub fn extend(&self, cut: &mut Cut, before_ms: i64) {
+    /// Extends the cut as far as possible with the events that precede the `next` snapshot.
+    pub fn extend(&self, cut: &mut Cut, next: Option<SnapshotStart>) {
         let reachable = |(partition, taken): (&PartitionScan, &usize)| {
             taken + partition.runs.range(taken..).take_while(|run| !run.blocks()).count()
         };
         let reaches: Vec<usize> = self.partitions.iter().zip(&cut.taken).map(reachable).collect();
         if self.follows_transactions {
-            self.extend_by_transaction(cut, &reaches, before_ms)
+            self.extend_by_transaction(cut, &reaches, next)
         } else {
-            self.extend_without_transactions(cut, &reaches, before_ms)
+            self.extend_without_transactions(cut, &reaches, next)
         }
     }
 
     /// Extends the cut regardless of transaction boundaries. `reaches` has the number of runs in each partition before
     /// its first blocking run.
-    fn extend_without_transactions(&self, cut: &mut Cut, reaches: &[usize], before_ms: i64) {
+    fn extend_without_transactions(&self, cut: &mut Cut, reaches: &[usize], next: Option<SnapshotStart>) {
         // No partition may pass a truncation or schema change that could still appear in another partition.
         let limit = |(partition, reachable): (&PartitionScan, &usize)| match partition.runs.get(*reachable) {
             Some(EventRun { kind: RunKind::Blocked(_), event, .. }) => {
@@ -137,7 +141,7 @@ impl CutPlanner<'_> {
             let is_due = |EventRun { kind, event, .. }: &&EventRun| {
                 matches!(kind, RunKind::Skippable)
                     || event.commit_floor() <= limit
-                        && (has_rows_behind || event.sent_ms < before_ms)
+                        && (has_rows_behind || precedes(event, next))
                         && unpaired.first().is_none_or(|first| event.position() < *first)
             };
             cut.taken[at] += partition.runs.range(cut.taken[at]..reaches[at]).take_while(is_due).count();

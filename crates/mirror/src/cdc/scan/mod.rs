@@ -4,6 +4,7 @@ pub mod cut;
 pub mod partition_scan;
 pub mod probe;
 pub mod scanner;
+mod snapshot_start;
 mod snapshots;
 mod stall;
 mod transactions;

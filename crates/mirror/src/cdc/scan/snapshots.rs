@@ -8,12 +8,17 @@ use std::collections::{BTreeMap, HashMap};
 use super::{
     cut::{Cut, CutPlanner, SnapshotLoad},
     partition_scan::{EventOrigin, EventRun, PartitionScan, RunKind},
+    snapshot_start::SnapshotStart,
 };
-use crate::cdc::{checkpoint::SourceSnapshot, event::SnapshotEdge};
+use crate::cdc::{
+    checkpoint::SourceSnapshot,
+    event::{EventMetadata, Op, SnapshotEdge},
+};
 
 /// A snapshot whose rows have been scanned but not loaded.
 pub struct ScannedSnapshot {
     pub loaded: SourceSnapshot,
+    pub start: SnapshotStart,
     pub last_sent_ms: i64,
     /// The markers and the row count of each table, by table index.
     tables: BTreeMap<usize, (Vec<SnapshotEdge>, u64)>,
@@ -48,8 +53,13 @@ impl ScannedSnapshot {
 
     /// Returns the number of the partition's runs that precede the snapshot.
     fn split(&self, partition: &PartitionScan) -> usize {
-        let by_time = || partition.runs.iter().take_while(|run| run.event.sent_ms < self.loaded.sent_ms).count();
-        partition.runs.iter().position(|run| self.contains_run(run)).unwrap_or_else(by_time)
+        let is_earlier = |run: &&EventRun| match run.kind {
+            // Only the timestamp of an unreadable record is known.
+            RunKind::Blocked(_) => run.event.sent_ms < self.loaded.sent_ms,
+            _ => self.start.is_after(&run.event),
+        };
+        let first_rows = partition.runs.iter().position(|run| self.contains_run(run));
+        first_rows.unwrap_or_else(|| partition.runs.iter().take_while(is_earlier).count())
     }
 }
 
@@ -66,19 +76,23 @@ impl CutPlanner<'_> {
                 let is_ahead_of_stream = run.event.last_commit.is_some() || self.has_streamed(run.event.txid);
                 snapshots.push(ScannedSnapshot {
                     loaded: SourceSnapshot::of(&run.event, is_ahead_of_stream),
+                    start: SnapshotStart(run.event),
                     last_sent_ms: 0,
                     tables: BTreeMap::new(),
                 });
                 snapshots.len() - 1
             });
             let snapshot = &mut snapshots[at];
-            snapshot.loaded.sent_ms = snapshot.loaded.sent_ms.min(run.event.sent_ms);
+            if run.event.sent_ms < snapshot.loaded.sent_ms {
+                snapshot.loaded.sent_ms = run.event.sent_ms;
+                snapshot.start = SnapshotStart(run.event);
+            }
             snapshot.last_sent_ms = snapshot.last_sent_ms.max(run.last_sent_ms);
             let (known, rows) = snapshot.tables.entry(*table).or_default();
             known.extend(edges);
             *rows += run.count;
         }
-        snapshots.sort_by_key(|snapshot| snapshot.loaded.sent_ms);
+        snapshots.sort_by_key(|snapshot| (snapshot.loaded.sent_ms, snapshot.loaded.time_us));
         snapshots
     }
 
@@ -114,14 +128,14 @@ impl CutPlanner<'_> {
             split + ahead.enumerate().filter(|(_, run)| snapshot.contains_run(run)).last().map_or(0, |(at, _)| at + 1)
         });
         let taken = taken.collect();
-        let reload = SnapshotLoad { snapshot: snapshot.loaded, tables, runs_before_snapshot };
+        let reload = SnapshotLoad { snapshot: snapshot.loaded, start: snapshot.start, tables, runs_before_snapshot };
         let mut cut = Cut { taken, reload: Some(reload), ..Cut::default() };
         if snapshot.covers_database() {
             return Some(cut);
         }
         // The snapshot includes changes that the stream has not reached, so extend the cut with the transactions that
         // make those changes.
-        self.extend(&mut cut, next.map_or(i64::MAX, |next| next.loaded.sent_ms));
+        self.extend(&mut cut, next.map(|next| next.start));
         let partitions = || self.partitions.iter().zip(&cut.taken);
         let streamed = partitions().filter_map(|(partition, taken)| {
             partition.runs.range(..taken).rfind(|run| matches!(run.kind, RunKind::End(_) | RunKind::Changes))
@@ -175,7 +189,7 @@ impl CutPlanner<'_> {
         let mut tables = HashMap::new();
         for (table, log) in self.logs.iter().enumerate() {
             let partitions = || self.partitions_of(EventOrigin::Table(table));
-            let is_behind = log.sent_ms <= first_ms;
+            let is_behind = snapshot.start.is_after(&self.last_logged(table));
             if snapshot.tables.contains_key(&table) {
                 let has_passed = |partition: &PartitionScan| {
                     partition.streamed_ms > last_ms
@@ -206,6 +220,21 @@ impl CutPlanner<'_> {
         Some(tables)
     }
 
+    /// Describes the last streamed change in a table's change log.
+    fn last_logged(&self, table: usize) -> EventMetadata {
+        let log = &self.logs[table];
+        let times = self.partitions_of(EventOrigin::Table(table)).map(|partition| partition.start.dedup.time_us);
+        EventMetadata {
+            op: Op::Update,
+            last_commit: Some(log.high_position.last_commit),
+            lsn: log.high_position.lsn,
+            txid: log.txid,
+            time_us: times.max().unwrap_or_default(),
+            sent_ms: log.sent_ms,
+            ..EventMetadata::default()
+        }
+    }
+
     /// Returns true if the transaction topic is scanned up to `sent_ms`, or as far as it can be.
     fn knows_transactions_until(&self, sent_ms: i64) -> bool {
         self.partitions_of(EventOrigin::Transactions).all(|partition| {
@@ -224,7 +253,7 @@ impl CutPlanner<'_> {
         let is_blocked = |partition: &&PartitionScan| {
             partition.runs.range(..snapshot.split(partition)).any(|run| matches!(run.kind, RunKind::Blocked(_)))
         };
-        let waiting = empty_cut.waiting.iter().filter(|(end, _)| end.sent_ms < snapshot.loaded.sent_ms);
+        let waiting = empty_cut.waiting.iter().filter(|(end, _)| snapshot.start.is_after(end));
         let obstacles: Vec<EventOrigin> =
             (self.partitions.iter().filter(is_blocked).map(|partition| partition.origin.clone()))
                 .chain(waiting.flat_map(|(_, lacking)| lacking.clone()))

@@ -11,6 +11,7 @@ use std::{
 use super::{
     cut::{Cut, CutPlanner},
     partition_scan::{EventCounts, EventOrigin, EventRun, PartitionScan, RunKind},
+    snapshot_start::{SnapshotStart, precedes},
 };
 use crate::cdc::{event::EventMetadata, lsn::Lsn};
 
@@ -34,13 +35,13 @@ struct SeenEvents {
 impl CutPlanner<'_> {
     /// Extends the cut by each complete transaction, and stops at the first incomplete one. `reaches` has the number of
     /// runs in each partition before its first blocking run.
-    pub fn extend_by_transaction(&self, cut: &mut Cut, reaches: &[usize], before_ms: i64) {
+    pub fn extend_by_transaction(&self, cut: &mut Cut, reaches: &[usize], next: Option<SnapshotStart>) {
         let tally = TransactionTally::of(self, reaches);
         let dedups = self.partitions_of(EventOrigin::Transactions).map(|partition| &partition.start.dedup);
         let committed = dedups.map(|dedup| (dedup.high_position.last_commit, dedup.time_us)).max().unwrap_or_default();
         let horizon = self.horizon(&tally, reaches, committed.0);
         let mut count = 0;
-        for (at, end, counts) in tally.ends.iter().take_while(|(_, end, _)| end.sent_ms <= before_ms) {
+        for (at, end, counts) in tally.ends.iter().take_while(|(_, end, _)| precedes(end, next)) {
             let lacking =
                 counts.iter().filter(|(origin, count)| !self.has_all_events(&tally, cut, end, origin, *count));
             let mut lacking: Vec<EventOrigin> = lacking.map(|(origin, _)| origin.clone()).collect();
@@ -73,13 +74,13 @@ impl CutPlanner<'_> {
             RunKind::Skippable => true,
             RunKind::End(_) => false,
             RunKind::Incremental => {
-                event.sent_ms <= before_ms && (event.commit_floor() <= lsn || self.is_quiet && open.is_empty())
+                precedes(event, next) && (event.commit_floor() <= lsn || self.is_quiet && open.is_empty())
             }
             _ if ended.contains(&event.txid) => true,
             // Take events whose END should have come already: the table is newly mirrored, or the END was lost. The
             // margin of 1000 µs is needed because END events have times in milliseconds.
             _ => {
-                let is_late = event.commit_floor() < lsn && event.time_us < time_us + 1000 && event.sent_ms < before_ms;
+                let is_late = event.commit_floor() < lsn && event.time_us < time_us + 1000 && precedes(event, next);
                 has_late |= is_late && !open.contains(&event.txid);
                 is_late && !open.contains(&event.txid)
             }
