@@ -1,7 +1,8 @@
 //! Tests that no consumer of the replay endpoint silently skips the records that an unclean election has replaced.
 
+use bytes::Bytes;
 use kafka_protocol::{
-    ResponseError::OffsetOutOfRange,
+    ResponseError::{FencedLeaderEpoch, OffsetOutOfRange},
     messages::{DeleteGroupsRequest, GroupId},
 };
 
@@ -10,7 +11,7 @@ use crate::support::{
     archive::Archive,
     kafka::log::Log,
     process::Running,
-    replay::{LATEST, batches, fetch_request},
+    replay::{Connection, LATEST, batches, fetch_request},
     wait::until,
 };
 
@@ -27,6 +28,52 @@ async fn before_election() -> (Archive, Running, Log) {
 async fn elect(archive: &Archive, endpoint: &Running, mut winner: Log, end: i64) {
     archive.seed([&winner.elect().append(end - 80).segment(0..end)]).await;
     until("the election", async || endpoint.connect().await.offset("orders", LATEST).await == Ok(end)).await;
+}
+
+/// Removes the index entries of the segments that end in this epoch, as `gc` does once their tombstones have expired.
+async fn remove_segments_of_epoch(archive: &Archive, epoch: i32) {
+    archive.remove(&format!("/{epoch:010}-")).await;
+}
+
+/// Refreshes the metadata until a fetch is not fenced, as a client does. Returns the leader epoch of that fetch.
+async fn accepted_epoch(client: &mut Connection, offset: i64) -> i32 {
+    let mut epoch = 0;
+    until("a valid leader epoch", async || {
+        epoch = client.leader_epoch("orders").await;
+        client.fetch_with_epoch("orders", offset, epoch).await != Err(FencedLeaderEpoch)
+    })
+    .await;
+    epoch
+}
+
+#[tokio::test]
+async fn a_consumer_is_fenced_after_an_election_and_is_told_where_its_epoch_ends() {
+    let (archive, endpoint, winner) = before_election().await;
+    let mut client = endpoint.connect().await;
+    let epoch = accepted_epoch(&mut client, 100).await;
+    assert_eq!(client.end_of_epoch("orders", 0).await, Ok((i64::MAX, 0)));
+    elect(&archive, &endpoint, winner, 120).await;
+    assert_eq!(client.fetch_with_epoch("orders", 100, epoch).await, Err(FencedLeaderEpoch));
+    assert_eq!(client.end_of_epoch("orders", 0).await, Ok((80, 0)));
+    let new_epoch = accepted_epoch(&mut client, 80).await;
+    assert!(new_epoch > epoch);
+    assert_eq!(client.fetch_with_epoch("orders", 80, new_epoch).await, Ok(()));
+    assert_eq!(client.end_of_epoch("orders", 1).await, Ok((i64::MAX, 1)));
+}
+
+#[tokio::test]
+async fn a_consumer_is_fenced_by_an_election_while_the_endpoint_was_down() {
+    let (archive, endpoint, mut winner) = before_election().await;
+    let epoch = accepted_epoch(&mut endpoint.connect().await, 100).await;
+    endpoint.kill().await;
+    archive.seed([&winner.elect().append(40).segment(0..120)]).await;
+    let endpoint = archive.node().replay(&[]).await;
+    let mut client = endpoint.connect().await;
+    assert_eq!(client.fetch_with_epoch("orders", 100, epoch).await, Err(FencedLeaderEpoch));
+    assert_eq!(client.end_of_epoch("orders", 0).await, Ok((80, 0)));
+    for (offset, epoch) in [(0, epoch), (100, -1), (100, 0)] {
+        assert_eq!(endpoint.connect().await.fetch_with_epoch("orders", offset, epoch).await, Ok(()));
+    }
 }
 
 #[tokio::test]
@@ -82,8 +129,12 @@ async fn a_group_continues_at_the_first_replaced_record_after_a_restart() {
         endpoint.kill().await;
 
         let endpoint = archive.node().replay(&[]).await;
-        for (group, offset) in [("ahead", 80), ("behind", 80), ("later", 90)] {
-            assert_eq!(endpoint.connect().await.committed_offset(group, "orders").await, Ok(offset), "{group}");
+        for (group, commit) in [("ahead", (80, 0)), ("behind", (80, 0)), ("later", (90, 1))] {
+            assert_eq!(
+                endpoint.connect().await.committed_offset_and_epoch(group, "orders").await,
+                Ok(commit),
+                "{group}"
+            );
         }
     }
 }
@@ -91,15 +142,36 @@ async fn a_group_continues_at_the_first_replaced_record_after_a_restart() {
 #[tokio::test]
 async fn a_group_is_not_moved_back_by_a_wrong_epoch_in_its_commit() {
     let archive = Archive::directory().await;
-    let mut log = Log::with_records("orders", 50);
-    log.elect().append(100);
+    let mut log = Log::with_records("orders", 20);
+    log.elect().append(30).elect().append(100);
     archive.seed([&log.segment(0..100), &log.segment(100..150)]).await;
     let endpoint = archive.node().replay(&[]).await;
     let mut client = endpoint.connect().await;
-    for offset in [70, 150, 200] {
-        client.commit_with_epoch("group", "orders", offset, 0).await.unwrap();
-        assert_eq!(client.committed_offset("group", "orders").await, Ok(offset));
+    for claimed in [0, 1] {
+        for (offset, epoch) in [(70, 2), (150, 2), (200, -1)] {
+            client.commit_with_epoch("group", "orders", offset, claimed).await.unwrap();
+            assert_eq!(client.committed_offset_and_epoch("group", "orders").await, Ok((offset, epoch)));
+        }
     }
+}
+
+#[tokio::test]
+async fn a_group_is_moved_back_if_it_commits_replaced_records_after_the_election() {
+    let (archive, endpoint, winner) = before_election().await;
+    elect(&archive, &endpoint, winner, 120).await;
+    let mut client = endpoint.connect().await;
+    client.commit_with_epoch("group", "orders", 100, 0).await.unwrap();
+    assert_eq!(client.committed_offset("group", "orders").await, Ok(80));
+}
+
+#[tokio::test]
+async fn a_commit_keeps_the_epoch_of_a_segment_that_its_coordinator_has_not_listed_yet() {
+    let (archive, endpoint, mut log) = before_election().await;
+    let mut client = endpoint.connect().await;
+    client.commit_with_epoch("group", "orders", 100, 0).await.unwrap();
+    archive.seed([&log.append(20).elect().append(20).segment(100..120)]).await;
+    client.commit_with_epoch("group", "orders", 120, 1).await.unwrap();
+    assert_eq!(client.committed_offset_and_epoch("group", "orders").await, Ok((120, 1)));
 }
 
 #[tokio::test]
@@ -134,23 +206,44 @@ async fn a_group_that_read_an_abandoned_epoch_continues_where_that_epoch_began()
     let mut loser = shared.clone();
     loser.elect().append(60);
     archive.seed([&loser.segment(0..60), &loser.segment(60..100)]).await;
+    let endpoint = archive.node().replay(&[]).await;
+    endpoint.connect().await.commit_with_epoch("group", "orders", 100, 1).await.unwrap();
+    endpoint.kill().await;
     let mut winner = shared.clone();
     winner.append(80).elect().elect().append(30);
     archive.seed([&winner.segment(0..150)]).await;
     let endpoint = archive.node().replay(&[]).await;
     let mut client = endpoint.connect().await;
-    client.commit_with_epoch("group", "orders", 100, 1).await.unwrap();
     assert_eq!(client.committed_offset("group", "orders").await, Ok(40));
+    assert_eq!(client.end_of_epoch("orders", 1).await, Ok((40, 0)));
+    endpoint.kill().await;
+
+    // Without the replaced segments, nothing shows where the epoch began.
+    remove_segments_of_epoch(&archive, 1).await;
+    let endpoint = archive.node().replay(&[]).await;
+    assert_eq!(endpoint.connect().await.committed_offset("group", "orders").await, Ok(0));
 }
 
 #[tokio::test]
-async fn a_group_is_moved_back_although_the_replaced_segment_is_not_in_the_archive() {
-    let archive = Archive::directory().await;
-    let mut log = Log::with_records("orders", 10);
-    log.elect().append(70).elect().append(40);
-    archive.seed([&log.segment(0..120)]).await;
+async fn a_group_is_moved_back_although_the_replaced_segment_is_no_longer_in_the_archive() {
+    let (archive, endpoint, mut winner) = before_election().await;
+    endpoint.connect().await.commit_with_epoch("group", "orders", 100, 0).await.unwrap();
+    endpoint.kill().await;
+    archive.seed([&winner.elect().append(40).segment(0..120)]).await;
+    remove_segments_of_epoch(&archive, 0).await;
     let endpoint = archive.node().replay(&[]).await;
-    let mut client = endpoint.connect().await;
-    client.commit_with_epoch("group", "orders", 100, 1).await.unwrap();
-    assert_eq!(client.committed_offset("group", "orders").await, Ok(80));
+    assert_eq!(endpoint.connect().await.committed_offset("group", "orders").await, Ok(80));
+}
+
+#[tokio::test]
+async fn a_group_is_moved_back_within_compacted_offsets() {
+    let (archive, endpoint, mut winner) = before_election().await;
+    endpoint.connect().await.commit_with_epoch("group", "orders", 100, 0).await.unwrap();
+    endpoint.kill().await;
+    archive.seed([&winner.elect().append(40).segment(0..120)]).await;
+    let entry = archive.keys(".live").await.remove(0);
+    let (index, _) = entry.rsplit_once('/').unwrap();
+    archive.put(&format!("{index}/kafka-cleaned-{:020}", 110), Bytes::new()).await;
+    let endpoint = archive.node().replay(&[]).await;
+    assert_eq!(endpoint.connect().await.committed_offset("group", "orders").await, Ok(80));
 }

@@ -34,7 +34,7 @@ async fn a_bad_frame_closes_its_own_connection() {
         &[0x16, 3, 1, 2],
         &[0, 0, 0, 0],
         &[0, 0, 0, 8, 0x7f, 0, 0, 0, 0, 0, 0, 1],
-        &frame(&MetadataRequest::default(), 9),
+        &frame(&MetadataRequest::default(), 10),
         &endless_array,
     ];
     for bytes in frames {

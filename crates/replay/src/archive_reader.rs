@@ -16,6 +16,8 @@ use coldlog_format::kafka::{Topic, epochs::Epochs};
 use kafka_protocol::ResponseError;
 
 use crate::{
+    advertised_epochs::AdvertisedEpochs,
+    elections::ArchivedLog,
     error_code::KafkaResult,
     metrics::{RefusalCause, ReplayMetrics},
     permissions::Permissions,
@@ -31,6 +33,7 @@ pub struct ArchiveReader {
     pub topics: TopicCache,
     pub watcher: Arc<Watcher>,
     pub reader: Arc<Reader>,
+    pub epochs: AdvertisedEpochs,
     /// Whether a fetch skips offsets that are missing from the archive, instead of failing.
     pub skip_gaps: bool,
     metrics: Arc<ReplayMetrics>,
@@ -41,10 +44,11 @@ impl ArchiveReader {
         topics: TopicCache,
         watcher: Arc<Watcher>,
         reader: Arc<Reader>,
+        epochs: AdvertisedEpochs,
         skip_gaps: bool,
         metrics: Arc<ReplayMetrics>,
     ) -> Self {
-        Self { topics, watcher, reader, skip_gaps, metrics }
+        Self { topics, watcher, reader, epochs, skip_gaps, metrics }
     }
 
     /// Looks up a topic that the client may read, and lists it again if its cached listing is older than `max_age`.
@@ -71,6 +75,16 @@ impl ArchiveReader {
             return Ok(None);
         }
         self.reader.lineage(partition, view, &Epochs::default()).await.map(Some)
+    }
+
+    /// Returns a partition's log for comparing leader epochs, or `None` if the partition was deleted.
+    pub async fn log<'a>(
+        &'a self,
+        partition: &'a Arc<Partition>,
+        view: Arc<IndexView>,
+    ) -> Result<Option<ArchivedLog<'a>>> {
+        let lineage = self.lineage(partition, view).await?;
+        Ok(lineage.map(|lineage| ArchivedLog { reader: &self.reader, partition, lineage }))
     }
 
     /// Refuses a result that came from an encrypted segment, unless the client may read encrypted data.
@@ -103,6 +117,18 @@ impl ArchiveReader {
             _ => warn_throttled(format_args!("a client's read failed: {error}")),
         }
         code
+    }
+
+    /// Works like `log_and_map_error` for a comparison of leader epochs. A segment that is not found has just been
+    /// deleted or moved, so a retry can succeed.
+    pub fn log_and_map_epoch_error(&self, error: &Error) -> ResponseError {
+        if error.kind != Kind::NotFound {
+            return self.log_and_map_error(error);
+        }
+        warn_throttled(format_args!(
+            "cannot compare a consumer's leader epoch with the archive, so it retries: {error}"
+        ));
+        ResponseError::NotLeaderOrFollower
     }
 
     /// Calls [`Permissions::check_topic`]. If the topic is encrypted and the configuration has no clients that could

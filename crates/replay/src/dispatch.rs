@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use crate::{
     archive_reader::ArchiveReader,
+    epoch_end_offsets::epoch_end_offsets,
     fetch::{ClientIdentity, FetchHandler, FetchState},
     groups::{ClientInfo, Coordinator},
     list_offsets::list_offsets,
@@ -54,6 +55,7 @@ impl Dispatcher {
             ApiKey::Metadata => reply.with(&metadata.metadata(permissions, request.body()?, version).await?),
             ApiKey::DescribeConfigs => reply.with(&metadata.describe_configs(permissions, request.body()?).await),
             ApiKey::ListOffsets => reply.with(&list_offsets(archive, permissions, request.body()?).await),
+            ApiKey::OffsetForLeaderEpoch => reply.with(&epoch_end_offsets(archive, permissions, request.body()?).await),
             ApiKey::Fetch => {
                 let body = request.body()?;
                 let client = ClientIdentity { address: session.peer.ip(), id: request.client_id() };

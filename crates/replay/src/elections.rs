@@ -1,7 +1,4 @@
-//! Detects that an unclean election has replaced records that a consumer has already read.
-//!
-//! A broker leaves this to the client, which needs every partition's leader epoch in each Metadata response. The
-//! endpoint would have to list all those partitions, so it compares the epochs itself.
+//! Detects that an unclean election has replaced records that a consumer has already read, by comparing leader epochs.
 
 use std::{ops::Range, sync::Arc};
 
@@ -47,40 +44,70 @@ impl EpochRecords {
     }
 }
 
-/// Returns the offset from which the archive differs from the log that a consumer has read, or `None` if it does not.
-/// The consumer is at `offset`, and says that its last record had the epoch `last_epoch`.
-///
-/// Some clients send epoch 0 whatever they have read, so that epoch counts only if a replaced segment confirms it.
-pub async fn divergence(
-    reader: &Arc<Reader>,
-    partition: &Arc<Partition>,
-    lineage: &Lineage,
-    offset: Offset,
-    last_epoch: LeaderEpoch,
-) -> Result<Option<Offset>> {
-    let view = partition.cached_view();
-    let Some(archived) = lineage.offsets() else { return Ok(None) };
-    if offset <= archived.start.max(cleaned_until(&view)) || lineage.history.epoch_at(offset - 1) == Some(last_epoch) {
-        return Ok(None);
-    }
-    let has_last_record = |key: &SegmentKey| key.offsets().contains(&(offset - 1));
-    let may_have_epoch = |entry: &Entry| (entry.first_epoch..=entry.key.last_epoch).contains(&last_epoch);
-    let candidates: Vec<Entry> =
-        view.live().filter(|entry| has_last_record(&entry.key) && may_have_epoch(entry)).copied().collect();
-    let mut consumer_history = None;
-    for entry in candidates {
-        let history = reader.epochs_of(partition, entry).await?.joined();
-        if history.epoch_at(offset - 1) == Some(last_epoch) {
-            consumer_history = Some(history.before(offset));
+/// The archived log of one partition, for comparison with the log that a consumer has read.
+pub struct ArchivedLog<'a> {
+    pub reader: &'a Arc<Reader>,
+    pub partition: &'a Arc<Partition>,
+    pub lineage: Arc<Lineage>,
+}
+
+impl ArchivedLog<'_> {
+    /// Returns the offset up to which the archive has the same log as a consumer whose last record had this epoch.
+    /// The result is `Offset::MAX` if the archive knows no later epoch.
+    pub async fn end_of_epoch(&self, epoch: LeaderEpoch) -> Result<Offset> {
+        let history = &self.lineage.history;
+        let is_superseded = history.last().is_some_and(|newest| newest.epoch > epoch);
+        let Some(archived) = self.lineage.offsets().filter(|_| is_superseded) else { return Ok(Offset::MAX) };
+        if let Some(offsets) = history.range_of(epoch) {
+            return Ok(offsets.end);
         }
+        // The whole epoch is replaced. Without a segment that shows where it began, any record may be.
+        let consumer_history = self.history_of_segment(epoch, |_| true).await?;
+        let read = consumer_history.and_then(|other| Some(other.before(other.range_of(epoch)?.end)));
+        Ok(read.map_or(Offset::ZERO, |read| end_of_shared(&read, history)).max(archived.start))
     }
-    // If the segment is deleted, only the last epoch of the consumer's log is known.
-    let confirms = |key: &SegmentKey| has_last_record(key) && key.last_epoch == last_epoch;
-    let is_credible = last_epoch > LeaderEpoch::ZERO && lineage.history.epoch_at(offset - 1) > Some(last_epoch)
-        || view.tombstones().iter().any(|tombstone| confirms(&tombstone.key));
-    let consumer_history = consumer_history.or_else(|| is_credible.then(|| Epochs::single(last_epoch, Offset::ZERO)));
-    let diverged_at = consumer_history.map(|history| end_of_shared(&history, &lineage.history).max(archived.start));
-    Ok(diverged_at.filter(|diverged_at| *diverged_at < offset))
+
+    /// Returns the epoch to store with a commit of `offset`, which the client has sent with the epoch `claimed`.
+    ///
+    /// Some clients commit epoch 0, or the epoch with which they started, whatever they have read since. An older epoch
+    /// than the archive's therefore counts only if a replaced segment confirms it.
+    pub async fn epoch_of_commit(&self, offset: Offset, claimed: LeaderEpoch) -> Result<Option<LeaderEpoch>> {
+        let current = self.epoch_before(offset);
+        if current.is_some_and(|current| claimed >= current) {
+            return Ok(Some(claimed));
+        }
+        let has_last_record = |key: &SegmentKey| key.start < offset && offset <= key.end;
+        let replaced = self.history_of_segment(claimed, has_last_record).await?;
+        let is_deleted_with_epoch = |key: &SegmentKey| has_last_record(key) && key.last_epoch == claimed;
+        let is_confirmed = replaced.is_some_and(|history| history.epoch_at(offset - 1) == Some(claimed))
+            || self.partition.cached_view().tombstones().iter().any(|tombstone| is_deleted_with_epoch(&tombstone.key));
+        Ok(if is_confirmed { Some(claimed) } else { current })
+    }
+
+    /// Returns the epoch of the archived record before `offset`.
+    pub fn epoch_before(&self, offset: Offset) -> Option<LeaderEpoch> {
+        let archived = self.lineage.offsets()?;
+        (Offset::ZERO < offset && offset <= archived.end).then(|| self.lineage.history.epoch_at(offset - 1))?
+    }
+
+    /// Returns the epoch history of a stored segment that has records of this epoch, even if it has been replaced.
+    async fn history_of_segment(
+        &self,
+        epoch: LeaderEpoch,
+        is_wanted: impl Fn(&SegmentKey) -> bool,
+    ) -> Result<Option<Epochs>> {
+        let may_have_epoch = |entry: &&Entry| (entry.first_epoch..=entry.key.last_epoch).contains(&epoch);
+        let view = self.partition.cached_view();
+        let candidates: Vec<Entry> =
+            view.live().filter(may_have_epoch).filter(|entry| is_wanted(&entry.key)).copied().collect();
+        for entry in candidates {
+            let history = self.reader.epochs_of(self.partition, entry).await?.joined();
+            if history.range_of(epoch).is_some() {
+                return Ok(Some(history));
+            }
+        }
+        Ok(None)
+    }
 }
 
 /// Returns the end of the newest epoch that two logs share, up to which they are the same.

@@ -15,6 +15,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 
 use crate::{
+    advertised_epochs::AdvertisedEpochs,
     archive_reader::ArchiveReader,
     connection::ConnectionServer,
     dispatch::Dispatcher,
@@ -70,8 +71,15 @@ impl Endpoint {
         let request_memory = Arc::new(MemoryBudget::new(REQUEST_MEMORY_BYTES));
         let watcher = Watcher::new(node.index.clone());
         let topics = TopicCache::new(node.index.clone(), watcher.clone());
-        let archive =
-            Arc::new(ArchiveReader::new(topics, watcher.clone(), node.reader.clone(), skip_gaps, metrics.clone()));
+        let epochs = AdvertisedEpochs::new(nodes.iter().count() > 1);
+        let archive = Arc::new(ArchiveReader::new(
+            topics,
+            watcher.clone(),
+            node.reader.clone(),
+            epochs,
+            skip_gaps,
+            metrics.clone(),
+        ));
         let offset_store = OffsetStore::new(node.archive.clone(), archive_id, group_store);
         let coordinator = Arc::new(Coordinator::new(offset_store, archive.clone(), nodes.clone(), metrics.clone()));
         let dispatcher = Dispatcher {

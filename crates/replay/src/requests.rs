@@ -29,16 +29,16 @@ macro_rules! supported_apis {
 
 /// The supported APIs and their versions.
 ///
-/// Each range ends before the API's flexible versions, which `wire` cannot decode safely. ApiVersions is exempt, since
-/// its body is never decoded. Metadata stops at 8 for a second reason too: with version 9, clients would check leader
-/// epochs.
+/// Metadata goes up to version 9, from which clients trust the leader epochs in it. Fetch must end before its flexible
+/// versions, because `Reply::with_open_field` cannot write their lengths.
 const SUPPORTED_APIS: &[SupportedApi] = supported_apis![
     ApiVersions 0..=3,
     SaslHandshake 0..=1,
     SaslAuthenticate 0..=1,
-    Metadata 0..=8,
+    Metadata 0..=9,
     DescribeConfigs 1..=3,
     ListOffsets 1..=5,
+    OffsetForLeaderEpoch 2..=3,
     Fetch 4..=11,
     FindCoordinator 0..=2,
     JoinGroup 0..=5,
@@ -129,7 +129,8 @@ impl Request {
 
     /// Returns a reply that has only its header.
     pub fn empty_reply(&self) -> Result<Reply> {
-        Reply::new(self.header.correlation_id, self.version().max(0))
+        let version = self.version().max(0);
+        Reply::new(self.header.correlation_id, self.api.response_header_version(version), version)
     }
 
     pub fn reply(&self, body: impl Encodable) -> Result<Reply> {
@@ -162,13 +163,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_decoded_request_has_a_flexible_version() {
+    fn the_protocol_library_knows_every_supported_version() {
         for SupportedApi { key: api, name, versions } in SUPPORTED_APIS {
             let known = api.valid_versions();
-            let newest = *versions.end();
-            assert!(known.min <= *versions.start() && newest <= known.max, "{name}");
-            assert_eq!(api.response_header_version(newest), 0, "{name}");
-            assert!(api.request_header_version(newest) == 1 || *api == ApiKey::ApiVersions, "{name}");
+            assert!(known.min <= *versions.start() && *versions.end() <= known.max, "{name}");
         }
     }
 }

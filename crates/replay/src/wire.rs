@@ -13,10 +13,12 @@ use kafka_protocol::{
 };
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
-/// The maximum number of 16-bit and 32-bit fields in a request, including lengths. This bounds the request's memory,
-/// since a decoded element is up to fifty times its encoded size. The limit is enough to fetch 40,000 partitions at
-/// once.
+/// The maximum number of fields in a request. It counts 16-bit and 32-bit integers, and each byte of a varint. This
+/// bounds the request's memory, since a decoded element is up to fifty times its encoded size. The limit is enough to
+/// fetch 40,000 partitions at once.
 pub const MAX_FIELDS: usize = 250_000;
+/// The most bytes in a 32-bit varint.
+const MAX_VARINT_BYTES: usize = 5;
 /// Linux's limit for one vectored write.
 const MAX_SLICES_PER_WRITE: usize = 1024;
 
@@ -27,8 +29,8 @@ const MAX_SLICES_PER_WRITE: usize = 1024;
 /// process. Each message is therefore decoded from this buffer first, as a dry run. The dry run fails on an invalid
 /// length without a large allocation.
 ///
-/// The array lengths of flexible versions are varints, which this buffer cannot clamp. The endpoint therefore decodes
-/// no flexible version that has an array.
+/// The lengths of flexible versions are varints, which the decoder reads byte by byte. The buffer fails at the first
+/// byte of one that is too large.
 struct ClampingBuf {
     bytes: Bytes,
     fields: usize,
@@ -56,6 +58,17 @@ impl Buf for ClampingBuf {
 
     fn advance(&mut self, count: usize) {
         self.bytes.advance(count);
+    }
+
+    fn try_get_u8(&mut self) -> Result<u8, TryGetError> {
+        self.count_field()?;
+        let varint_bytes = self.bytes.iter().take(MAX_VARINT_BYTES - 1).take_while(|byte| **byte >= 0x80).count() + 1;
+        let groups = self.bytes.iter().take(varint_bytes).rev();
+        let requested = groups.fold(0, |value, byte| value << 7 | usize::from(byte & 0x7f));
+        if varint_bytes > 1 && requested > self.bytes.len() {
+            return Err(TryGetError { requested, available: self.bytes.len() });
+        }
+        self.bytes.try_get_u8()
     }
 
     fn try_get_i16(&mut self) -> Result<i16, TryGetError> {
@@ -101,12 +114,12 @@ pub struct Reply {
 }
 
 impl Reply {
-    /// Starts a reply with its header. No supported version has a flexible response header.
-    pub fn new(correlation_id: i32, version: i16) -> Result<Self> {
+    /// Starts a reply with its header.
+    pub fn new(correlation_id: i32, header_version: i16, version: i16) -> Result<Self> {
         let mut reply = Self { version, ..Self::default() };
         ResponseHeader::default()
             .with_correlation_id(correlation_id)
-            .encode(&mut reply.tail, 0)
+            .encode(&mut reply.tail, header_version)
             .map_err(encoding_error)?;
         Ok(reply)
     }
@@ -192,5 +205,18 @@ mod tests {
         assert_eq!(names(1000, 1000).unwrap(), 1000);
         assert!(names(i32::MAX, 1000).unwrap_err().to_string().contains("malformed"));
         assert!(names(MAX_FIELDS as i32, MAX_FIELDS).unwrap_err().to_string().contains("fields"));
+    }
+
+    #[test]
+    fn a_compact_array_with_a_false_or_excessive_length_is_rejected() {
+        let names = |claimed: &[u8], count: usize| {
+            let mut bytes = Bytes::from([claimed, &[2, b'a', 0].repeat(count), &[0; 4]].concat());
+            decode::<MetadataRequest>(&mut bytes, 9).map(|request| request.topics.unwrap().len())
+        };
+        assert_eq!(names(&[0xe9, 0x07], 1000).unwrap(), 1000);
+        for claimed in [&[0xff, 0xff, 0xff, 0xff, 0x0f][..], &[0xff; 5]] {
+            assert!(names(claimed, 1000).unwrap_err().to_string().contains("malformed"));
+        }
+        assert!(names(&[0x81, 0x80, 0x08], 1 << 17).unwrap_err().to_string().contains("fields"));
     }
 }

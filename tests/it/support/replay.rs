@@ -11,6 +11,7 @@ use kafka_protocol::{
         metadata_request::MetadataRequestTopic,
         offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic},
         offset_fetch_request::OffsetFetchRequestTopic,
+        offset_for_leader_epoch_request::{OffsetForLeaderPartition, OffsetForLeaderTopic},
         *,
     },
     protocol::{Decodable, Encodable, HeaderVersion, Request},
@@ -142,7 +143,7 @@ impl Connection {
 
     pub async fn metadata(&mut self, topic: Option<&str>) -> MetadataResponse {
         let topics = topic.map(|topic| vec![MetadataRequestTopic::default().with_name(Some(name(topic)))]);
-        self.call(&MetadataRequest::default().with_topics(topics), 8).await
+        self.call(&MetadataRequest::default().with_topics(topics), 9).await
     }
 
     pub async fn topics(&mut self) -> Vec<String> {
@@ -160,6 +161,27 @@ impl Connection {
         let request = ListOffsetsRequest::default().with_isolation_level(self.committed.into()).with_topics(topics);
         let found = self.call(&request, 5).await.topics.remove(0).partitions.remove(0);
         answer(found.error_code, found.offset)
+    }
+
+    /// Returns the leader epoch that the metadata advertises for partition 0.
+    pub async fn leader_epoch(&mut self, topic: &str) -> i32 {
+        self.metadata(Some(topic)).await.topics[0].partitions[0].leader_epoch
+    }
+
+    /// Returns the offset at which an epoch of partition 0 ends, and the archive's epoch before that offset.
+    pub async fn end_of_epoch(&mut self, topic: &str, epoch: i32) -> Answer<(i64, i32)> {
+        let partitions = vec![OffsetForLeaderPartition::default().with_leader_epoch(epoch)];
+        let topics = vec![OffsetForLeaderTopic::default().with_topic(name(topic)).with_partitions(partitions)];
+        let response = self.call(&OffsetForLeaderEpochRequest::default().with_topics(topics), 3).await;
+        let found = &response.topics[0].partitions[0];
+        answer(found.error_code, (found.end_offset, found.leader_epoch))
+    }
+
+    /// Fetches from partition 0 once, as a client that has this leader epoch from the metadata.
+    pub async fn fetch_with_epoch(&mut self, topic: &str, offset: i64, epoch: i32) -> Answer<()> {
+        let mut request = fetch_request(topic, &[offset], MIB);
+        request.topics[0].partitions[0].current_leader_epoch = epoch;
+        answer(self.fetch_with(request).await[0].error_code, ())
     }
 
     pub async fn fetch_with(&mut self, request: FetchRequest) -> Vec<PartitionData> {
@@ -240,9 +262,13 @@ impl Connection {
     }
 
     pub async fn committed_offset(&mut self, group: &str, topic: &str) -> Answer<i64> {
+        self.committed_offset_and_epoch(group, topic).await.map(|(offset, _)| offset)
+    }
+
+    pub async fn committed_offset_and_epoch(&mut self, group: &str, topic: &str) -> Answer<(i64, i32)> {
         let topics = vec![OffsetFetchRequestTopic::default().with_name(name(topic)).with_partition_indexes(vec![0])];
         let request = OffsetFetchRequest::default().with_group_id(GroupId(group.to_owned().into()));
         let found = self.call(&request.with_topics(Some(topics)), 5).await.topics.remove(0).partitions.remove(0);
-        answer(found.error_code, found.committed_offset)
+        answer(found.error_code, (found.committed_offset, found.committed_leader_epoch))
     }
 }

@@ -9,7 +9,7 @@ use coldlog_core::{
     read::{FetchQuery, FetchResult, MAX_VIEW_AGE},
 };
 use coldlog_format::{
-    kafka::{Offset, PartitionId, Topic, batch::Header, epochs::Epochs, rewrite::empty_batch},
+    kafka::{LeaderEpoch, Offset, PartitionId, Topic, batch::Header, epochs::Epochs, rewrite::empty_batch},
     segment::BLOCK_BYTES,
 };
 use kafka_protocol::{
@@ -48,6 +48,8 @@ pub struct PartitionFetch {
     /// partition whose log then started later. In that case it is the log start.
     read_offset: Offset,
     read_committed: bool,
+    /// The leader epoch that the client has from a Metadata response. A client that does not track it sends -1 or 0.
+    client_epoch: LeaderEpoch,
     partition: Option<Arc<Partition>>,
     /// The sequence of segments to read from, or `None` if there is nothing to read.
     lineage: Option<Arc<Lineage>>,
@@ -151,6 +153,7 @@ impl PartitionFetch {
             requested_offset: Offset(query.fetch_offset),
             read_offset: Offset(query.fetch_offset),
             read_committed,
+            client_epoch: LeaderEpoch(query.current_leader_epoch),
             partition: None,
             lineage: None,
             empty_read: None,
@@ -179,6 +182,10 @@ impl PartitionFetch {
             Err(error) => return self.result = Err(error),
         };
         let offset = self.read_offset;
+        let required_epoch = lineage.as_ref().map(|lineage| archive.epochs.record(&partition.id, lineage));
+        if offset > Offset::ZERO && self.client_epoch > LeaderEpoch::ZERO && Some(self.client_epoch) < required_epoch {
+            return self.result = Err(ResponseError::FencedLeaderEpoch);
+        }
         let archived = lineage.as_ref().and_then(|lineage| lineage.offsets());
         // If Kafka's retention has deleted every segment, a consumer that had read them all keeps its position.
         let deleted_segment_ends_here =
@@ -192,8 +199,8 @@ impl PartitionFetch {
             offset == Offset::ZERO && (archived.end == Offset::ZERO || last_seen.is_some_and(|seen| seen.was_empty));
         let is_recreated = offset > Offset::ZERO && last_seen.is_some_and(|seen| seen.topic_id != topic_id);
         let before_reply = lineage.as_ref().and_then(|lineage| EpochRecords::before(&partition, lineage, offset));
-        // After an unclean election, the new log can grow past the consumer's offset between two listings. The consumer
-        // must still get the error that it would have got while the log was shorter.
+        // After an unclean election, the new log can grow past the consumer's offset between two listings. A consumer
+        // that does not validate its position must still get the error that it would have got while the log was shorter.
         let is_replaced = last_seen.zip(before_reply.as_ref()).is_some_and(|(seen, now)| seen.is_replaced_by(now));
         self.seen = Some(LastSeenPartition {
             topic_id,

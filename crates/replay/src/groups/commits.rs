@@ -7,10 +7,11 @@ use std::{
 };
 
 use coldlog_common::{
-    error::{Error, Kind},
+    error::{Error, Kind, Result},
     runtime::with_timeout,
 };
 use coldlog_core::{
+    index::Partition,
     metrics::Stage,
     throttled_log::{log_data_loss, warn_throttled},
 };
@@ -34,7 +35,6 @@ use super::{
 };
 use crate::{
     archive_reader::CONCURRENT_LOOKUPS,
-    elections::divergence,
     error_code::{KafkaResult, error_code},
     permissions::Permissions,
     topic_cache::TopicInfo,
@@ -52,6 +52,7 @@ impl Coordinator {
         permissions: &Permissions,
         request: OffsetCommitRequest,
     ) -> OffsetCommitResponse {
+        let deadline = Instant::now() + ELECTION_CHECK_TIMEOUT;
         let allowed = self.check_group(permissions, &request.group_id);
         let queries: Vec<_> =
             request.topics.iter().flat_map(|topic| topic.partitions.iter().map(|query| (&topic.name, query))).collect();
@@ -59,7 +60,7 @@ impl Coordinator {
             let (topic, query) = queries[position];
             async move {
                 allowed?;
-                self.check_commit(permissions, topic, query).await
+                self.check_commit(permissions, topic, query, deadline).await
             }
         };
         let commits: Vec<_> = stream::iter(0..queries.len()).map(check).buffered(CONCURRENT_LOOKUPS).collect().await;
@@ -91,6 +92,7 @@ impl Coordinator {
         permissions: &Permissions,
         topic: &str,
         query: &OffsetCommitRequestPartition,
+        deadline: Instant,
     ) -> KafkaResult<CommittedOffset> {
         let partition = self.archive.topics.partition(&permissions.check_topic(topic)?, query.partition_index).await;
         let partition = partition
@@ -100,11 +102,43 @@ impl Coordinator {
         if metadata.len() > MAX_METADATA_BYTES {
             return Err(ResponseError::OffsetMetadataTooLarge);
         }
-        Ok(CommittedOffset {
-            topic_id: partition.id.topic_id.hex(),
-            offset: Offset(query.committed_offset),
-            leader_epoch: Some(LeaderEpoch(query.committed_leader_epoch)).filter(|epoch| *epoch >= LeaderEpoch::ZERO),
-            metadata: metadata.into(),
+        let offset = Offset(query.committed_offset);
+        let claimed = LeaderEpoch(query.committed_leader_epoch);
+        let leader_epoch = match claimed >= LeaderEpoch::ZERO {
+            true => self.compare_epochs(deadline, self.epoch_of_commit(&partition, offset, claimed)).await?,
+            false => None,
+        };
+        Ok(CommittedOffset { topic_id: partition.id.topic_id.hex(), offset, leader_epoch, metadata: metadata.into() })
+    }
+
+    async fn epoch_of_commit(
+        &self,
+        partition: &Arc<Partition>,
+        offset: Offset,
+        claimed: LeaderEpoch,
+    ) -> Result<Option<LeaderEpoch>> {
+        let mut log = self.archive.log(partition, self.archive.watcher.view(partition).await?).await?;
+        // The consumer may have read from a node that has seen newer segments.
+        if offset > Offset::ZERO && log.as_ref().is_some_and(|log| log.epoch_before(offset).is_none()) {
+            log = self.archive.log(partition, partition.view_within(Duration::ZERO).await?).await?;
+        }
+        let Some(log) = log else { return Ok(None) };
+        log.epoch_of_commit(offset, claimed).await
+    }
+
+    /// Runs a comparison with the archive's leader epochs, and returns an error that clients retry if it is too slow.
+    async fn compare_epochs<T>(
+        &self,
+        deadline: Instant,
+        comparison: impl Future<Output = Result<T>>,
+    ) -> KafkaResult<T> {
+        // A listing continues after its caller has timed out, so the remaining partitions must not each start one. The
+        // watcher keeps the listings, so a retry continues where this request ended.
+        let time_left =
+            deadline.checked_duration_since(Instant::now()).ok_or(ResponseError::CoordinatorLoadInProgress)?;
+        with_timeout(time_left, comparison).await.map_err(|error| match self.archive.log_and_map_epoch_error(&error) {
+            ResponseError::NotLeaderOrFollower => ResponseError::CoordinatorLoadInProgress,
+            _ => ResponseError::UnknownServerError,
         })
     }
 
@@ -164,15 +198,15 @@ impl Coordinator {
             if code == ResponseError::CoordinatorLoadInProgress.code() {
                 response_code = code;
             }
-            let (offset, metadata) = match commit {
-                Ok(Some(commit)) => (commit.offset.0, commit.metadata),
-                Ok(None) | Err(ResponseError::TopicAuthorizationFailed) if wants_all => continue,
-                _ => (-1, String::new()),
-            };
             let partition = OffsetFetchResponsePartition::default().with_partition_index(number).with_error_code(code);
-            responses[position]
-                .partitions
-                .push(partition.with_committed_offset(offset).with_metadata(Some(metadata.into())));
+            responses[position].partitions.push(match commit {
+                Ok(Some(commit)) => partition
+                    .with_committed_offset(commit.offset.0)
+                    .with_committed_leader_epoch(commit.leader_epoch.unwrap_or(LeaderEpoch::NONE).0)
+                    .with_metadata(Some(commit.metadata.into())),
+                Ok(None) | Err(ResponseError::TopicAuthorizationFailed) if wants_all => continue,
+                _ => partition.with_committed_offset(-1),
+            });
         }
         OffsetFetchResponse::default().with_error_code(response_code).with_topics(responses)
     }
@@ -201,33 +235,19 @@ impl Coordinator {
         let topic = permissions.check_topic(topic)?;
         let find_divergence = async {
             let Some(partition) = self.archive.topics.partition(&topic, number).await? else { return Ok(None) };
-            // The watcher keeps its listings, so a retry after the time limit continues where this request ended.
             let view = self.archive.watcher.view(&partition).await?;
-            let Some(lineage) = self.archive.lineage(&partition, view).await? else { return Ok(None) };
-            divergence(&self.archive.reader, &partition, &lineage, commit.offset, last_epoch).await
+            let Some(log) = self.archive.log(&partition, view).await? else { return Ok(None) };
+            let end = log.end_of_epoch(last_epoch).await?;
+            Ok((end < commit.offset).then(|| (end, log.epoch_before(end))))
         };
-        // A listing continues after its caller has timed out, so the remaining partitions must not each start one.
-        let time_left =
-            deadline.checked_duration_since(Instant::now()).ok_or(ResponseError::CoordinatorLoadInProgress)?;
-        let diverged_at = with_timeout(time_left, find_divergence).await.map_err(|error| {
-            // A segment that is not found has just been deleted or moved.
-            if error.kind == Kind::NotFound {
-                return ResponseError::CoordinatorLoadInProgress;
-            }
-            self.archive.log_and_map_error(&error);
-            if error.is_transient() {
-                ResponseError::CoordinatorLoadInProgress
-            } else {
-                ResponseError::UnknownServerError
-            }
-        })?;
-        if let Some(offset) = diverged_at {
+        if let Some((offset, epoch)) = self.compare_epochs(deadline, find_divergence).await? {
             warn_throttled(format_args!(
-                "an unclean election has replaced the records of {topic}-{number} from offset {offset}, so a group that \
-                 committed offset {} continues there",
+                "an unclean election may have replaced the records of {topic}-{number} from offset {offset}, so a group \
+                 that committed offset {} continues there",
                 commit.offset
             ));
             commit.offset = offset;
+            commit.leader_epoch = epoch;
         }
         Ok(Some(commit))
     }

@@ -1,0 +1,110 @@
+//! Chooses the leader epochs that Metadata responses advertise, and fences the fetches that have an outdated one.
+//!
+//! When a partition's advertised epoch rises, a consumer validates its position with an OffsetForLeaderEpoch request
+//! (KIP-320). The epoch must therefore rise after each election, and after a restart, which can hide an election.
+//!
+//! The advertised epoch is a time, not the archive's newest epoch. It thus survives a restart without being stored,
+//! needs no listing, and exceeds the epoch of every record and commit.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    num::NonZeroUsize,
+};
+
+use coldlog_common::runtime;
+use coldlog_core::index::Lineage;
+use coldlog_format::kafka::{LeaderEpoch, PartitionId};
+use lru::LruCache;
+use parking_lot::Mutex;
+
+/// The most partitions that are remembered. They take about 7 MiB.
+const MAX_PARTITIONS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
+/// Epochs count the seconds since this time, the start of 2020, and so fit into 31 bits until 2088.
+const FIRST_SECOND: i64 = 1_577_836_800;
+
+/// The lowest advertised epoch with which each partition may be fetched.
+pub struct AdvertisedEpochs {
+    /// True if other nodes lead some partitions.
+    has_peers: bool,
+    hasher: RandomState,
+    state: Mutex<RequiredEpochs>,
+}
+
+struct RequiredEpochs {
+    /// The epoch that is required for a partition that is not remembered.
+    default: LeaderEpoch,
+    /// The keys are hashes of the partition ids.
+    partitions: LruCache<u64, PartitionEpochs>,
+}
+
+#[derive(Clone, Copy)]
+struct PartitionEpochs {
+    newest_archived: LeaderEpoch,
+    required: LeaderEpoch,
+}
+
+fn now() -> LeaderEpoch {
+    LeaderEpoch((runtime::now_ms() / 1000 - FIRST_SECOND).clamp(1, i64::from(i32::MAX) - 1) as i32)
+}
+
+/// Returns an epoch that no client has been given yet.
+fn next() -> LeaderEpoch {
+    LeaderEpoch(now().0 + 1)
+}
+
+impl AdvertisedEpochs {
+    pub fn new(has_peers: bool) -> Self {
+        let state = RequiredEpochs { default: next(), partitions: LruCache::sparse(MAX_PARTITIONS) };
+        Self { has_peers, hasher: RandomState::new(), state: Mutex::new(state) }
+    }
+
+    /// Returns the partition's epoch for a Metadata response.
+    pub fn advertised(&self, partition: &PartitionId) -> LeaderEpoch {
+        // A node does not know what its peers require, but the current time soon satisfies each of them.
+        if self.has_peers {
+            return now();
+        }
+        let state = self.state.lock();
+        let known = state.partitions.peek(&self.hasher.hash_one(partition));
+        known.map_or(state.default, |known| known.required).min(now())
+    }
+
+    /// Records the partition's newest archived epoch, and returns the lowest advertised epoch that is still valid.
+    pub fn record(&self, partition: &PartitionId, lineage: &Lineage) -> LeaderEpoch {
+        let newest_archived = lineage.history.last().map_or(LeaderEpoch::ZERO, |newest| newest.epoch);
+        let required = self.record_by_key(self.hasher.hash_one(partition), newest_archived);
+        // A partition in its first epoch has had no election.
+        if newest_archived == LeaderEpoch::ZERO { LeaderEpoch::ZERO } else { required }
+    }
+
+    fn record_by_key(&self, key: u64, newest_archived: LeaderEpoch) -> LeaderEpoch {
+        let mut state = self.state.lock();
+        let required = match state.partitions.get(&key).copied() {
+            Some(known) if known.newest_archived == newest_archived => return known.required,
+            Some(_) => next(),
+            None => state.default,
+        };
+        let removed = state.partitions.push(key, PartitionEpochs { newest_archived, required });
+        // An election in a partition that is no longer remembered would go unnoticed.
+        if removed.is_some_and(|(removed, _)| removed != key) {
+            state.default = next();
+        }
+        required
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_partition_that_was_forgotten_requires_a_new_epoch() {
+        let epochs = AdvertisedEpochs::new(false);
+        epochs.state.lock().default = LeaderEpoch(5);
+        for key in 0..=MAX_PARTITIONS.get() as u64 {
+            assert_eq!(epochs.record_by_key(key, LeaderEpoch(1)), LeaderEpoch(5));
+        }
+        assert_eq!(epochs.record_by_key(1, LeaderEpoch(1)), LeaderEpoch(5));
+        assert!(epochs.record_by_key(0, LeaderEpoch(1)) > LeaderEpoch(5));
+    }
+}
