@@ -60,7 +60,7 @@ class EndpointElectionTest {
                 ofRunning.assertRead();
                 ofRestarted.assertRead();
 
-                restarted.close();
+                restarted.process().destroyForcibly();
                 loser.broker().stop();
                 survivor.broker().start();
                 survivor.elect(ElectionType.UNCLEAN, 2);
@@ -98,7 +98,8 @@ class EndpointElectionTest {
                     endpoint.address(),
                     topic.name(),
                     String.valueOf(SHARED + LOST + REPLACEMENTS));
-            librdkafka = new ChildProcess("follow.py", follow.redirectOutput(output.toFile()), Path.of(output + ".log"));
+            librdkafka =
+                    new ChildProcess("follow.py", follow.redirectOutput(output.toFile()), Path.of(output + ".log"));
         }
 
         /** Waits until both consumers have read the last record, and asserts that they have read every other one. */
