@@ -1,5 +1,7 @@
 //! The `init` command, which creates an archive and prints the broker settings that use it.
 
+use std::path::Path;
+
 use clap::Args;
 use coldlog_common::error::Result;
 use coldlog_core::{
@@ -8,26 +10,33 @@ use coldlog_core::{
     node::Node,
 };
 use coldlog_format::kafka::ClusterId;
+use coldlog_store::Location;
 use serde_json::json;
 
 use super::{CommandOutcome, GlobalOptions, as_misconfiguration, data_dir::default_socket, output};
 use crate::grpc::Address;
 
-const JAR: &str = "share/coldlog/coldlog-kafka-plugin.jar";
+const JAR: &str = "coldlog-kafka-plugin.jar";
 
 /// Lets the operating system size the broker's send buffers. With Kafka's 100 KiB, the broker copies each response of
 /// tiered data many times.
 const SEND_BUFFER: (&str, &str) = ("socket.send.buffer.bytes", "-1");
 
-/// Returns the path of the plugin's jar. It looks next to this binary's `bin` directory first, and falls back to the
-/// path in the Debian package.
+/// Returns the path of the plugin's jar. It looks beside this binary and beside its `bin` directory, and falls back to
+/// the path in the Debian package.
 fn jar_path() -> String {
-    let packaged = std::env::current_exe().ok().and_then(|binary| Some(binary.parent()?.parent()?.join(JAR)));
-    packaged.filter(|jar| jar.exists()).map_or(format!("/usr/{JAR}"), |jar| jar.display().to_string())
+    let binary = std::env::current_exe().unwrap_or_default();
+    let packaged = Path::new("share/coldlog").join(JAR);
+    let candidates = [Some(binary.with_file_name(JAR)), binary.ancestors().nth(2).map(|prefix| prefix.join(&packaged))];
+    let jar = candidates.into_iter().flatten().find(|jar| jar.exists());
+    jar.unwrap_or_else(|| Path::new("/usr").join(packaged)).display().to_string()
 }
 
 #[derive(Args)]
 pub struct Init {
+    /// Print the settings with which the plugin runs the sidecar itself, instead of those for a separate sidecar
+    #[arg(long)]
+    embedded: bool,
     /// Make another Kafka cluster the archive's owner, which stops the current owner's uploads. Without
     /// --cluster-id, the first different cluster to write in the next 24 hours becomes the owner
     #[arg(long)]
@@ -59,7 +68,8 @@ impl Init {
         if self.take_over {
             take_over(&archive, self.cluster_id).await?;
         }
-        print_properties(common, &archive, created).await
+        let sidecar = if self.embedded { vec![archive_property(common, config)?] } else { address_properties(common)? };
+        print_properties(common, &archive, created, sidecar).await
     }
 }
 
@@ -82,20 +92,40 @@ async fn take_over(archive: &Archive, cluster: Option<ClusterId>) -> Result<()> 
     Ok(())
 }
 
-async fn print_properties(common: &GlobalOptions, archive: &Archive, created: bool) -> Result<CommandOutcome> {
+type Property = (&'static str, String);
+
+/// Returns the property that tells an embedded sidecar where the archive is.
+fn archive_property(common: &GlobalOptions, config: &Config) -> Result<Property> {
+    let absolute = |path| std::path::absolute(path).map(|path| path.display().to_string());
+    Ok(match (&common.config, &config.default_store.location) {
+        (Some(file), _) => ("rsm.config.config.file", absolute(file)?),
+        (None, Location::Directory(path)) => ("rsm.config.store", absolute(path)?),
+        (None, _) => ("rsm.config.store", common.store.clone().unwrap_or_default()),
+    })
+}
+
+fn address_properties(common: &GlobalOptions) -> Result<Vec<Property>> {
+    let address = Address::Unix(default_socket(&common.data_dir)?).to_string();
+    Ok(vec![("rsm.config.address", address.clone()), ("rlmm.config.address", address)])
+}
+
+async fn print_properties(
+    common: &GlobalOptions,
+    archive: &Archive,
+    created: bool,
+    sidecar: Vec<Property>,
+) -> Result<CommandOutcome> {
     let id = archive.stores.check_marker().await?.hex();
     let store = archive.stores.default_store();
-    let address = Address::Unix(default_socket(&common.data_dir)?).to_string();
     let jar = jar_path();
-    let properties = [
+    let mut properties = vec![
         ("remote.log.storage.system.enable", "true"),
         ("remote.log.storage.manager.class.name", "io.coldlog.kafka.ColdlogStorageManager"),
         ("remote.log.storage.manager.class.path", &jar),
-        ("rsm.config.address", &address),
         ("remote.log.metadata.manager.class.name", "io.coldlog.kafka.ColdlogMetadataManager"),
         ("remote.log.metadata.manager.class.path", &jar),
-        ("rlmm.config.address", &address),
     ];
+    properties.extend(sidecar.iter().map(|(key, value)| (*key, value.as_str())));
     if common.json {
         let properties: serde_json::Map<_, _> =
             properties.into_iter().chain([SEND_BUFFER]).map(|(key, value)| (key.to_string(), json!(value))).collect();
@@ -103,9 +133,7 @@ async fn print_properties(common: &GlobalOptions, archive: &Archive, created: bo
     } else {
         output::print_note(format_args!("{} archive {id} in {store}", if created { "Made" } else { "Found" }));
         // The leading newline makes the output safe to append to a file that does not end in one.
-        output::print(
-            "\n# For server.properties. Change the jar's path and the sidecar's address if they differ on the broker.",
-        )?;
+        output::print("\n# For server.properties. Change any paths that differ on the broker.")?;
         properties.iter().try_for_each(|(key, value)| output::print(format_args!("{key}={value}")))?;
         let (key, value) = SEND_BUFFER;
         output::print(

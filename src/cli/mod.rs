@@ -6,6 +6,7 @@ mod cat;
 mod compare;
 mod data_dir;
 mod doctor;
+mod embedded;
 mod flush;
 mod gc;
 mod generate;

@@ -21,6 +21,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     CommandOutcome, GlobalOptions, as_misconfiguration,
     data_dir::{DataDir, default_name, default_socket},
+    embedded::exit_with_parent,
     output, reload,
     signals::ServerSignals,
 };
@@ -59,13 +60,23 @@ pub struct Serve {
     /// How long to wait for running requests to finish after SIGTERM
     #[arg(long, value_name = "TIME", default_value = "20s", value_parser = units::duration)]
     drain: Duration,
+    /// Run as a child of the Kafka plugin: exit when standard input closes, and start even if the archive is unusable
+    #[arg(long, hide = true)]
+    embedded: bool,
 }
 
 impl Serve {
     pub async fn run(self, common: &GlobalOptions, file: &ConfigFile) -> Result<CommandOutcome> {
         let config = &file.node;
         let ServerSignals { mut shutdown, hangup } = ServerSignals::install()?;
-        let data_dir = DataDir::lock(&common.data_dir)?;
+        let mut lock_wait = Duration::ZERO;
+        if self.embedded {
+            let exit_limit = self.drain + FINAL_HEARTBEAT_TIMEOUT;
+            exit_with_parent(exit_limit)?;
+            // The sidecar of a broker that was just killed may still be stopping.
+            lock_wait = 2 * exit_limit;
+        }
+        let data_dir = DataDir::lock_within(&common.data_dir, lock_wait)?;
         let name = self.name.map_or_else(|| default_name(&common.data_dir, ""), Ok)?;
         let archive_id_file = data_dir.archive_id_file();
         let options = ServerOptions { name, cache_dir: data_dir.cache_dir(), expected_archive: archive_id_file.read() };
@@ -75,9 +86,10 @@ impl Serve {
         let stop = CancellationToken::new();
         let startup =
             Startup { monitor: &monitor, archive_id_file, create: self.create || common.uses_default_archive() };
-        // The broker serves its local data without the store, so the sidecar starts even if the store is down.
+        // The broker serves its local data without the store, so the sidecar starts even if the store is down. An
+        // embedded sidecar starts after any failure, since its exit would stop the broker.
         let first_check = match with_timeout(STARTUP_STORE_TIMEOUT, startup.check_archive()).await {
-            Err(error) if error.is_transient() => Err(error),
+            Err(error) if error.is_transient() || self.embedded => Err(error),
             outcome => Ok(outcome.map_err(as_misconfiguration)?),
         };
 
@@ -106,6 +118,7 @@ impl Serve {
             output::print(json!({ "listen": address.to_string(), "http": http, "name": monitor.name() }))?;
         } else {
             let page = http.map(|http| format!(", with its status at http://{http}/")).unwrap_or_default();
+            // The plugin waits for this line's first word.
             output::print(format_args!("Serving {} on {address}{page}", node.archive.stores.default_store()))?;
         }
 

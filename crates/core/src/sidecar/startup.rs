@@ -80,7 +80,7 @@ impl Startup<'_> {
     /// Repeats `check_archive` until it passes, and logs each failure. `outcome` is the result of the first check.
     pub async fn retry_until_usable(&self, mut outcome: Result<()>) {
         while let Err(error) = outcome {
-            tracing::warn!(%error, "cannot use the archive; requests that need it will fail until this is fixed");
+            tracing::error!(%error, "cannot use the archive; requests that need it will fail until this is fixed");
             tokio::time::sleep(RETRY_INTERVAL).await;
             outcome = self.check_archive().await;
         }

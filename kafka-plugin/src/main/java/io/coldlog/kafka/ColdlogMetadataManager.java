@@ -40,8 +40,8 @@ import org.slf4j.LoggerFactory;
  * A {@link RemoteLogMetadataManager} that reads tiered segments from coldlog's index, so that a cluster needs no
  * metadata topic.
  *
- * <p>It must be used with {@link ColdlogStorageManager}, whose copies and deletes write the index. The only required
- * setting is {@code rlmm.config.address}.
+ * <p>It must be used with {@link ColdlogStorageManager}, whose copies and deletes write the index. It shares that
+ * manager's embedded sidecar, or else needs {@code rlmm.config.address}.
  *
  * <p>Calls on threads that the broker shares with other work do not wait for the store: see {@link Caller}.
  */
@@ -91,12 +91,22 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
                             + " manager until they have expired and the rsm.config.previous. settings are removed.");
         }
         LogDirs logDirs = LogDirs.find("rlmm.config.", configs);
-        connection = Connection.fromSettings("rlmm.config.", configs, logDirs.clusterId(), Timeouts.DEFAULT);
+        connection = Connection.fromSettings("rlmm.config.", configs, address(configs), logDirs.clusterId(), Timeouts.DEFAULT);
         deleter = new Deleter(connection, Timeouts.DEFAULT.request());
         deletes = new BackgroundDeletes(new DeleteJournal(logDirs.paths(), JOURNAL), this::runPendingDelete);
         deletes.start();
         indexClient = new IndexClient(connection, Timeouts.DEFAULT.request());
         LOG.info("Looking up tiered segments through {}", connection);
+    }
+
+    /** Returns the sidecar's address. Kafka configures the storage manager first, so an embedded sidecar is running. */
+    private static Address address(Map<String, ?> configs) {
+        Optional<Address> embedded = EmbeddedSidecar.runningAddress();
+        if (embedded.isPresent() && configs.containsKey("address")) {
+            throw new ConfigException(
+                    "remove rlmm.config.address, because the storage manager runs the coldlog sidecar for both managers");
+        }
+        return embedded.orElseGet(() -> Address.parse("rlmm.config.", configs.get("address")));
     }
 
     /** Starts a new assignment for each partition, and has the sidecar list its segments in the background. */

@@ -24,8 +24,9 @@ import org.slf4j.LoggerFactory;
 /**
  * A {@link RemoteStorageManager} that forwards Kafka's tiered storage calls to a coldlog sidecar.
  *
- * <p>The only required setting is {@code rsm.config.address}: {@code HOST:PORT} or {@code unix:PATH}. Every call has
- * a deadline. An interrupt cancels the call and leaves the thread's interrupt flag set.
+ * <p>With {@code rsm.config.store} or {@code rsm.config.config.file}, it runs the sidecar itself. With
+ * {@code rsm.config.address}, it uses one that runs separately. Every call has a deadline. An interrupt cancels the call
+ * and leaves the thread's interrupt flag set.
  *
  * <p>Calls on threads that the broker shares with other work do not wait for the store: see {@link Caller}.
  */
@@ -45,6 +46,9 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
 
     private final IndexCacheReads indexCacheReads = new IndexCacheReads();
     private final SegmentOwnerCache owners = new SegmentOwnerCache();
+    /** Null if the sidecar runs separately. */
+    private volatile EmbeddedSidecar sidecar;
+
     private volatile Connection connection;
     private volatile SharedBlocks sharedBlocks;
     private volatile Copier copier;
@@ -65,11 +69,15 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
         this.clockNs = clockNs;
     }
 
-    /** Reads the {@code rsm.config.} settings and resumes pending deletes. The sidecar need not be running yet. */
+    /** Reads the {@code rsm.config.} settings, starts any embedded sidecar, and resumes pending deletes. */
     @Override
     public void configure(Map<String, ?> configs) {
         LogDirs logDirs = LogDirs.find("rsm.config.", configs);
-        connection = Connection.fromSettings("rsm.config.", configs, logDirs.clusterId(), timeouts);
+        Optional<SidecarCommand> command = SidecarCommand.fromSettings(configs, logDirs.paths());
+        Address address =
+                command.isPresent() ? command.get().address : Address.parse("rsm.config.", configs.get("address"));
+        connection = Connection.fromSettings("rsm.config.", configs, address, logDirs.clusterId(), timeouts);
+        sidecar = command.map(EmbeddedSidecar::start).orElse(null);
         sharedBlocks = new SharedBlocks(connection, timeouts.request(), clockNs);
         deleter = new Deleter(connection, timeouts.request());
         copier = new Copier(connection, timeouts.copy(), owners);
@@ -248,5 +256,6 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
         if (connection != null) {
             connection.close();
         }
+        Utils.closeQuietly(sidecar, "the embedded sidecar");
     }
 }

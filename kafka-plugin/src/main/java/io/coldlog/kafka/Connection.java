@@ -79,8 +79,7 @@ final class Connection implements AutoCloseable {
      * Creates a connection from a manager's settings. {@code prefix} is the prefix that the broker removed from them.
      */
     static Connection fromSettings(
-            String prefix, Map<String, ?> configs, Optional<String> clusterId, Timeouts timeouts) {
-        Address address = Address.parse(prefix, configs.get("address"));
+            String prefix, Map<String, ?> configs, Address address, Optional<String> clusterId, Timeouts timeouts) {
         return new Connection(
                 address, new Credentials(prefix, configs, address), clusterId, Transport.best(), timeouts);
     }

@@ -26,7 +26,7 @@ import org.slf4j.LoggerFactory;
  */
 final class SidecarMemory {
     private static final Logger LOG = LoggerFactory.getLogger(SidecarMemory.class);
-    private static final String PATH_SUFFIX = ".mem";
+    static final String PATH_SUFFIX = ".mem";
     private static final long RECONNECT_NS = SECONDS.toNanos(1);
 
     /** The settings for connecting, or null if this transport cannot receive a descriptor. */

@@ -31,13 +31,13 @@ class PackagesTest {
     void theTarballTiersABrokerAndTheDebHoldsTheSame() throws Exception {
         shell("'%s' '%s' \"$PWD\"".formatted(Project.script("dist"), Project.binary()));
         shell("mkdir tar && tar -xf coldlog-*.tar.gz -C tar --strip-components=1 && dpkg-deb --extract *.deb deb");
-        shell("diff -r tar/etc deb/etc && diff -r -x etc tar deb/usr");
+        shell("diff -r tar/etc deb/etc && diff -r -x etc tar deb/usr && diff -r plugin tar/share/coldlog");
         shell("cd tar/share && bash -n bash-completion/completions/coldlog && test -s man/man1/coldlog-pause.1.gz");
 
         shell("sed -i \"s|^#url = .*|url = '$PWD/store'|\" tar/etc/coldlog/coldlog.toml");
         String coldlog = "tar/bin/coldlog --config tar/etc/coldlog/coldlog.toml --data-dir state ";
         Properties printed = new Properties();
-        printed.load(new StringReader(shell(coldlog + "init")));
+        printed.load(new StringReader(shell(coldlog + "init --embedded")));
         Map<String, String> settings = new HashMap<>();
         printed.stringPropertyNames().forEach(name -> settings.put(name, printed.getProperty(name)));
         assertTrue(
@@ -45,20 +45,14 @@ class PackagesTest {
 
         try (var broker =
                 new Broker(Project.kafkaVersion(), dir.resolve("kafka"), LOGS.resolve("broker.log"), settings)) {
-            ChildProcess sidecar = new ChildProcess(
-                    "serve",
-                    command("exec " + coldlog + "serve --log-dir " + broker.logDir()),
-                    LOGS.resolve("sidecar.log"));
-            try {
-                broker.start();
-                Topic topic = Topic.create(broker, "events", Map.of());
-                List<Entry> records = Workload.produce(topic, 3_000);
-                topic.offload();
-                Replay.assertAllRecords(topic, records);
-                assertEquals("3000", shell(coldlog + "cat events | wc -l").strip());
-            } finally {
-                sidecar.kill();
-            }
+            broker.start();
+            Topic topic = Topic.create(broker, "events", Map.of());
+            List<Entry> records = Workload.produce(topic, 3_000);
+            topic.offload();
+            Replay.assertAllRecords(topic, records);
+            assertEquals("3000", shell(coldlog + "cat events | wc -l").strip());
+            // A killed broker's sidecar would still be writing while the test's directory is deleted.
+            broker.stop();
         }
     }
 
