@@ -150,12 +150,14 @@ impl SourceSnapshot {
 
     /// Returns true if the event predates this snapshot.
     ///
-    /// The event must be earlier both by its record's timestamp and by the database's clock, so that no event is lost
-    /// if one of the two clocks goes backwards. A row of an earlier snapshot may have the same timestamp.
+    /// The event must be earlier by the database's clock, and also by its record's timestamp, so that no event is lost
+    /// if one of the two clocks goes backwards. The LSN decides between equal timestamps, and between two snapshots.
     pub fn supersedes(&self, event: &EventMetadata) -> bool {
-        let is_earlier_row = matches!(event.op, Op::Snapshot(_)) && event.time_us < self.time_us;
-        let was_sent_earlier = event.sent_ms < self.sent_ms || event.sent_ms == self.sent_ms && is_earlier_row;
-        was_sent_earlier && event.time_us <= self.time_us && !self.contains(event)
+        let is_earlier_in_stream = match event.op {
+            Op::Snapshot(_) => event.time_us < self.time_us && (event.lsn <= self.lsn || event.sent_ms == self.sent_ms),
+            _ => self.is_ahead_of_stream && event.sent_ms == self.sent_ms && event.latest_lsn() < self.lsn,
+        };
+        (event.sent_ms < self.sent_ms || is_earlier_in_stream) && event.time_us <= self.time_us && !self.contains(event)
     }
 
     /// Returns true if Debezium paused in this event's transaction to take the snapshot. A requested snapshot carries

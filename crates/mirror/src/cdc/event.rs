@@ -205,6 +205,11 @@ impl EventMetadata {
         self.last_commit.unwrap_or(self.lsn)
     }
 
+    /// Returns the highest LSN that the stream is known to have reached at this event.
+    pub fn latest_lsn(&self) -> Lsn {
+        self.commit_floor().max(self.lsn)
+    }
+
     pub fn position(&self) -> StreamPosition {
         StreamPosition { last_commit: self.commit_floor(), lsn: self.lsn }
     }

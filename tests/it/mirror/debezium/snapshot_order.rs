@@ -83,6 +83,38 @@ async fn the_later_of_two_snapshots_wins() {
     }
 }
 
+#[tokio::test]
+async fn a_drop_before_a_snapshot_does_not_empty_the_table_although_it_has_a_later_timestamp() {
+    let mut cdc = after_first_snapshot(&[]).await;
+    cdc.source.with_timestamp_offset(1000, |source| _ = source.commit("drop a"));
+    cdc.source.apply_without_events("put a 2 y").snapshot_ahead("a", &[]);
+    cdc.mirror().await;
+}
+
+#[tokio::test]
+async fn the_later_of_two_snapshots_wins_although_it_has_an_earlier_timestamp() {
+    let mut cdc = after_first_snapshot(&[]).await;
+    cdc.source.apply_without_events("truncate a; put a 2 x").snapshot_ahead("a", &[]);
+    cdc.source.with_timestamp_offset(-5, |source| {
+        source.commit("put b 2 signal").apply_without_events("delete a 2; put a 1 y").snapshot_ahead("a", &[]);
+    });
+    cdc.mirror().await;
+}
+
+#[tokio::test]
+async fn a_truncation_that_is_archived_late_does_not_empty_the_snapshot_after_it() {
+    let mut cdc = after_first_snapshot(&["--per-table"]).await;
+    cdc.source.in_one_millisecond(|source| {
+        source.commit("truncate a").apply_without_events("put a 2 y").snapshot_ahead("a", &[]);
+    });
+    let mut is_first = true;
+    let mut is_late = |topic: &str| topic.ends_with(".a") && std::mem::take(&mut is_first);
+    cdc.source.archive_some(&cdc.fixture, |topic, pending| if is_late(topic) { 0 } else { pending }).await;
+    cdc.run().await.succeeded();
+    assert_eq!(cdc.rows("a", "id").await, ["2"]);
+    cdc.mirror().await;
+}
+
 fn send_random_events(source: &mut Source, rng: &mut StdRng, round: usize) {
     for step in 0..4 {
         let table = ["a", "b"][rng.random_range(0..2)];

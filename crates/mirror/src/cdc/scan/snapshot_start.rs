@@ -15,16 +15,13 @@ impl SnapshotStart {
     /// Returns true if Debezium sent the event before the snapshot.
     pub fn is_after(&self, event: &EventMetadata) -> bool {
         let row = &self.0;
+        // A timestamp is wrong if the database's clock and the LSN both contradict it. That happens with
+        // `message.timestamp.type=LogAppendTime`, or if Kafka Connect's clock is set back.
+        let has_earlier_time = event.time_us <= row.time_us;
         match event.sent_ms.cmp(&row.sent_ms) {
-            // An earlier timestamp is wrong if the database's clock and the LSN both contradict it. That happens with
-            // `message.timestamp.type=LogAppendTime`, or if Kafka Connect's clock is set back.
-            Ordering::Less => {
-                event.time_us <= row.time_us
-                    || event.commit_floor().max(event.lsn) < row.lsn
-                    || self.paused_after(event)
-            }
+            Ordering::Less => has_earlier_time || event.latest_lsn() < row.lsn || self.paused_after(event),
             Ordering::Equal => self.paused_after(event),
-            Ordering::Greater => false,
+            Ordering::Greater => has_earlier_time && self.paused_after(event),
         }
     }
 
@@ -32,7 +29,7 @@ impl SnapshotStart {
     fn paused_after(&self, event: &EventMetadata) -> bool {
         let row = &self.0;
         match event.op {
-            Op::Snapshot(_) => event.time_us < row.time_us,
+            Op::Snapshot(_) => event.time_us < row.time_us && event.position() <= row.position(),
             Op::End | Op::Incremental => Some(event.commit_floor()) <= row.last_commit,
             _ => {
                 Some(event.commit_floor()) < row.last_commit

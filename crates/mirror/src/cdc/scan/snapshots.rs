@@ -92,7 +92,14 @@ impl CutPlanner<'_> {
             known.extend(edges);
             *rows += run.count;
         }
-        snapshots.sort_by_key(|snapshot| (snapshot.loaded.sent_ms, snapshot.loaded.time_us));
+        snapshots.sort_by_key(|snapshot| snapshot.loaded.sent_ms);
+        // Correct the order where the timestamps are equal or wrong. The comparison is no total order, so no library
+        // sort can do this.
+        for unsorted in 1..snapshots.len() {
+            let row = snapshots[unsorted].start.0;
+            let later = snapshots[..unsorted].iter().rev().take_while(|other| other.start.is_after(&row)).count();
+            snapshots[unsorted - later..=unsorted].rotate_right(1);
+        }
         snapshots
     }
 
