@@ -77,6 +77,47 @@ async fn a_consumer_is_fenced_by_an_election_while_the_endpoint_was_down() {
 }
 
 #[tokio::test]
+async fn a_consumer_that_has_validated_its_position_may_continue_among_the_offsets_that_were_replaced() {
+    let (archive, endpoint, winner) = before_election().await;
+    let mut client = endpoint.connect().await;
+    client.poll_until("orders", &mut [0], &[100]).await;
+    elect(&archive, &endpoint, winner, 120).await;
+    assert_eq!(client.end_of_epoch("orders", 1).await, Ok((i64::MAX, 1)));
+    assert_eq!(endpoint.connect().await.fetch("orders", 95).await.err(), None);
+    assert_eq!(client.fetch("orders", 95).await.err(), None);
+}
+
+#[tokio::test]
+async fn the_advertised_epoch_does_not_fall_when_a_topic_is_created_again() {
+    let (archive, endpoint, winner) = before_election().await;
+    let mut client = endpoint.connect().await;
+    let first = accepted_epoch(&mut client, 100).await;
+    // The election must come in a later second than the start, or both would advertise the same epoch.
+    let started = std::time::Instant::now();
+    until("a later second", async || started.elapsed().as_secs() > 0).await;
+    elect(&archive, &endpoint, winner, 120).await;
+    let second = accepted_epoch(&mut client, 80).await;
+    assert!(second > first);
+    archive.seed([&Log::with_records("orders", 10).segment(0..10)]).await;
+    until("the new topic", async || client.offset("orders", LATEST).await == Ok(10)).await;
+    assert!(client.leader_epoch("orders").await >= second);
+}
+
+#[tokio::test]
+async fn a_node_with_peers_advertises_an_epoch_that_another_node_accepts_after_an_election() {
+    let (archive, leader, winner) = before_election().await;
+    let peer = archive.node().replay(&["--advertise", "127.0.0.1:1", "--nodes", "127.0.0.1:1,127.0.0.1:2"]).await;
+    let mut client = leader.connect().await;
+    accepted_epoch(&mut client, 100).await;
+    elect(&archive, &leader, winner, 120).await;
+    until("the peer's epoch to be accepted", async || {
+        let epoch = peer.connect().await.leader_epoch("orders").await;
+        client.fetch_with_epoch("orders", 80, epoch).await == Ok(())
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn a_waiting_consumer_learns_of_an_election_even_if_the_new_log_has_passed_its_offset() {
     let (archive, endpoint, mut winner) = before_election().await;
     let mut client = endpoint.connect().await;

@@ -1,4 +1,4 @@
-"""Prints the offset and value of each record of partition 0 as librdkafka reads it.
+"""Prints the offset and timestamp of each record that librdkafka reads from partition 0.
 
 follow.py BOOTSTRAP TOPIC COUNT
 """
@@ -18,7 +18,7 @@ def follow(bootstrap, topic, count):
             continue
         if message.error():
             sys.exit(str(message.error()))
-        print(message.offset(), message.value().hex(), flush=True)
+        print(message.offset(), message.timestamp()[1], flush=True)
         remaining -= 1
     consumer.close()
 

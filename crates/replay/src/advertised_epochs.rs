@@ -16,6 +16,7 @@ use coldlog_core::index::Lineage;
 use coldlog_format::kafka::{LeaderEpoch, PartitionId};
 use lru::LruCache;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 /// The most partitions that are remembered. They take about 7 MiB.
 const MAX_PARTITIONS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
@@ -26,6 +27,7 @@ const FIRST_SECOND: i64 = 1_577_836_800;
 pub struct AdvertisedEpochs {
     /// True if other nodes lead some partitions.
     has_peers: bool,
+    clock: EpochClock,
     hasher: RandomState,
     state: Mutex<RequiredEpochs>,
 }
@@ -33,7 +35,6 @@ pub struct AdvertisedEpochs {
 struct RequiredEpochs {
     /// The epoch that is required for a partition that is not remembered.
     default: LeaderEpoch,
-    /// The keys are hashes of the partition ids.
     partitions: LruCache<u64, PartitionEpochs>,
 }
 
@@ -43,51 +44,67 @@ struct PartitionEpochs {
     required: LeaderEpoch,
 }
 
-fn now() -> LeaderEpoch {
-    LeaderEpoch((runtime::now_ms() / 1000 - FIRST_SECOND).clamp(1, i64::from(i32::MAX) - 1) as i32)
+/// The current time as an epoch. It never goes back, even if the system's clock is set back.
+struct EpochClock {
+    start_ms: i64,
+    started: Instant,
 }
 
-/// Returns an epoch that no client has been given yet.
-fn next() -> LeaderEpoch {
-    LeaderEpoch(now().0 + 1)
+impl EpochClock {
+    fn now(&self) -> LeaderEpoch {
+        let seconds = (self.start_ms + self.started.elapsed().as_millis() as i64) / 1000 - FIRST_SECOND;
+        LeaderEpoch(seconds.clamp(1, i64::from(i32::MAX) - 1) as i32)
+    }
+
+    /// Returns an epoch that no client has been given yet.
+    fn next(&self) -> LeaderEpoch {
+        LeaderEpoch(self.now().0 + 1)
+    }
 }
 
 impl AdvertisedEpochs {
     pub fn new(has_peers: bool) -> Self {
-        let state = RequiredEpochs { default: next(), partitions: LruCache::sparse(MAX_PARTITIONS) };
-        Self { has_peers, hasher: RandomState::new(), state: Mutex::new(state) }
+        let clock = EpochClock { start_ms: runtime::now_ms(), started: Instant::now() };
+        let state = RequiredEpochs { default: clock.next(), partitions: LruCache::sparse(MAX_PARTITIONS) };
+        Self { has_peers, clock, hasher: RandomState::new(), state: Mutex::new(state) }
     }
 
     /// Returns the partition's epoch for a Metadata response.
-    pub fn advertised(&self, partition: &PartitionId) -> LeaderEpoch {
+    pub fn advertised(&self, topic: &str, number: i32) -> LeaderEpoch {
         // A node does not know what its peers require, but the current time soon satisfies each of them.
         if self.has_peers {
-            return now();
+            return self.clock.now();
         }
         let state = self.state.lock();
-        let known = state.partitions.peek(&self.hasher.hash_one(partition));
-        known.map_or(state.default, |known| known.required).min(now())
+        let known = state.partitions.peek(&self.key(topic, number));
+        known.map_or(state.default, |known| known.required).min(self.clock.now())
     }
 
     /// Records the partition's newest archived epoch, and returns the lowest advertised epoch that is still valid.
     pub fn record(&self, partition: &PartitionId, lineage: &Lineage) -> LeaderEpoch {
         let newest_archived = lineage.history.last().map_or(LeaderEpoch::ZERO, |newest| newest.epoch);
-        let required = self.record_by_key(self.hasher.hash_one(partition), newest_archived);
+        let required = self.record_by_key(self.key(partition.topic.as_str(), partition.number), newest_archived);
         // A partition in its first epoch has had no election.
         if newest_archived == LeaderEpoch::ZERO { LeaderEpoch::ZERO } else { required }
+    }
+
+    /// The key leaves out the topic id. Clients ignore metadata whose epoch is lower than before, even if the topic has
+    /// been created again.
+    fn key(&self, topic: &str, number: i32) -> u64 {
+        self.hasher.hash_one((topic, number))
     }
 
     fn record_by_key(&self, key: u64, newest_archived: LeaderEpoch) -> LeaderEpoch {
         let mut state = self.state.lock();
         let required = match state.partitions.get(&key).copied() {
             Some(known) if known.newest_archived == newest_archived => return known.required,
-            Some(_) => next(),
+            Some(_) => self.clock.next(),
             None => state.default,
         };
         let removed = state.partitions.push(key, PartitionEpochs { newest_archived, required });
         // An election in a partition that is no longer remembered would go unnoticed.
         if removed.is_some_and(|(removed, _)| removed != key) {
-            state.default = next();
+            state.default = self.clock.next();
         }
         required
     }

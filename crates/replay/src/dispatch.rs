@@ -55,7 +55,12 @@ impl Dispatcher {
             ApiKey::Metadata => reply.with(&metadata.metadata(permissions, request.body()?, version).await?),
             ApiKey::DescribeConfigs => reply.with(&metadata.describe_configs(permissions, request.body()?).await),
             ApiKey::ListOffsets => reply.with(&list_offsets(archive, permissions, request.body()?).await),
-            ApiKey::OffsetForLeaderEpoch => reply.with(&epoch_end_offsets(archive, permissions, request.body()?).await),
+            ApiKey::OffsetForLeaderEpoch => {
+                let body = request.body()?;
+                let client = ClientIdentity { address: session.peer.ip(), id: request.client_id() };
+                session.fetch.note_validation(client, &body);
+                reply.with(&epoch_end_offsets(archive, permissions, body).await)
+            }
             ApiKey::Fetch => {
                 let body = request.body()?;
                 let client = ClientIdentity { address: session.peer.ip(), id: request.client_id() };

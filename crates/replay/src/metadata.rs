@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use coldlog_common::error::Result;
-use coldlog_format::kafka::{LeaderEpoch, PartitionId, Topic, Uuid};
+use coldlog_format::kafka::{Topic, Uuid};
 use futures::{StreamExt, stream};
 use kafka_protocol::{
     ResponseError,
@@ -82,16 +82,12 @@ impl MetadataHandler {
     }
 
     fn describe_topic(&self, info: KafkaResult<TopicInfo>, name: TopicName) -> MetadataResponseTopic {
-        let found = Topic::new(&name).ok().zip(info.ok());
         let partitions = (0..info.map_or(0, |info| info.partition_count)).map(|number| {
             let leader = self.nodes.leader(&name, number);
-            let epoch = found.clone().map_or(LeaderEpoch::NONE, |(topic, info)| {
-                self.archive.epochs.advertised(&PartitionId { topic, topic_id: info.id, number })
-            });
             MetadataResponsePartition::default()
                 .with_partition_index(number)
                 .with_leader_id(leader)
-                .with_leader_epoch(epoch.0)
+                .with_leader_epoch(self.archive.epochs.advertised(&name, number).0)
                 .with_replica_nodes(vec![leader])
                 .with_isr_nodes(vec![leader])
         });

@@ -11,10 +11,11 @@ use coldlog_common::{
     error::Result,
     memory_budget::{MemoryBudget, Reservation},
 };
+use coldlog_format::kafka::Topic;
 use futures::{StreamExt, stream};
 use kafka_protocol::{
     ResponseError,
-    messages::{FetchRequest, FetchResponse, fetch_response::FetchableTopicResponse},
+    messages::{FetchRequest, FetchResponse, OffsetForLeaderEpochRequest, fetch_response::FetchableTopicResponse},
 };
 use tokio::time::{Instant, sleep_until, timeout};
 
@@ -61,6 +62,19 @@ pub struct FetchState {
     /// The client's metadata is assumed to include every topic change up to this time.
     metadata_current_at: Option<Instant>,
     history: EarlierFetches,
+}
+
+impl FetchState {
+    /// Notes that a client validates its positions in these partitions. Its next fetches may then continue anywhere,
+    /// whatever it has read before.
+    pub fn note_validation(&mut self, client: ClientIdentity, request: &OffsetForLeaderEpochRequest) {
+        for requested in &request.topics {
+            let Ok(topic) = Topic::new(&requested.topic) else { continue };
+            for query in &requested.partitions {
+                self.history.forget_records(client, topic.clone(), query.partition);
+            }
+        }
+    }
 }
 
 impl FetchHandler {

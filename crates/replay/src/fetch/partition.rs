@@ -131,6 +131,12 @@ impl EarlierFetches {
         }
     }
 
+    /// Forgets which records of a partition the client has read.
+    pub fn forget_records(&mut self, client: ClientIdentity, topic: Topic, number: i32) {
+        self.all_clients.forget_records(client, &topic, number);
+        self.last_seen.entry(TopicPartition { topic, number }).and_modify(LastSeenPartition::forget_records);
+    }
+
     fn last_seen(&self, client: ClientIdentity, partition: &PartitionId, offset: Offset) -> Option<LastSeenPartition> {
         let on_connection = self.last_seen.get(&TopicPartition::of(partition)).cloned();
         on_connection.or_else(|| self.all_clients.find(client, partition, offset))

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use coldlog_format::kafka::{Offset, PartitionId, Uuid};
+use coldlog_format::kafka::{Offset, PartitionId, Topic, Uuid};
 use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -42,6 +42,12 @@ impl LastSeenPartition {
     pub fn is_replaced_by(&self, current: &EpochRecords) -> bool {
         self.before_reply.iter().chain(&self.end_of_reply).any(|read| read.are_replaced_by(current))
     }
+
+    /// Forgets which records the consumer has read, because it checks them itself.
+    pub fn forget_records(&mut self) {
+        self.before_reply = None;
+        self.end_of_reply = None;
+    }
 }
 
 /// What identifies a consumer across its connections. Several consumers can have the same identity.
@@ -64,28 +70,32 @@ impl ClientPositions {
     }
 
     pub fn record(&self, client: ClientIdentity, partition: &PartitionId, seen: LastSeenPartition) {
-        self.positions.lock().put(self.key(client, partition), (Instant::now(), seen));
+        self.positions.lock().put(self.key(client, &partition.topic, partition.number), (Instant::now(), seen));
     }
 
     /// Returns the client's last fetch of the partition, if a fetch at `offset` continues it.
     pub fn find(&self, client: ClientIdentity, partition: &PartitionId, offset: Offset) -> Option<LastSeenPartition> {
         let positions = self.positions.lock();
-        let (fetched_at, seen) = positions.peek(&self.key(client, partition))?;
+        let (fetched_at, seen) = positions.peek(&self.key(client, &partition.topic, partition.number))?;
         let applies = seen.topic_id == partition.topic_id || fetched_at.elapsed() < MAX_AGE;
         (applies && seen.next_offsets.contains(&offset)).then(|| seen.clone())
     }
 
+    pub fn forget_records(&self, client: ClientIdentity, topic: &Topic, number: i32) {
+        if let Some((_, seen)) = self.positions.lock().peek_mut(&self.key(client, topic, number)) {
+            seen.forget_records();
+        }
+    }
+
     /// The key leaves out the topic id, which changes when a topic is created again.
-    fn key(&self, client: ClientIdentity, partition: &PartitionId) -> u64 {
-        self.hasher.hash_one((client, &partition.topic, partition.number))
+    fn key(&self, client: ClientIdentity, topic: &Topic, number: i32) -> u64 {
+        self.hasher.hash_one((client, topic, number))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use std::net::Ipv4Addr;
-
-    use coldlog_format::kafka::Topic;
 
     use super::*;
 

@@ -119,7 +119,7 @@ impl Coordinator {
     ) -> Result<Option<LeaderEpoch>> {
         let mut log = self.archive.log(partition, self.archive.watcher.view(partition).await?).await?;
         // The consumer may have read from a node that has seen newer segments.
-        if offset > Offset::ZERO && log.as_ref().is_some_and(|log| log.epoch_before(offset).is_none()) {
+        if log.as_ref().and_then(|log| log.lineage.offsets()).is_some_and(|archived| offset > archived.end) {
             log = self.archive.log(partition, partition.view_within(Duration::ZERO).await?).await?;
         }
         let Some(log) = log else { return Ok(None) };

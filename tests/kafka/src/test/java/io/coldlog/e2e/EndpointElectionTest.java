@@ -18,7 +18,6 @@ import java.nio.file.Files;
 import java.nio.file.Path;
 import java.time.Duration;
 import java.util.ArrayList;
-import java.util.HexFormat;
 import java.util.List;
 import java.util.Map;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
@@ -110,7 +109,7 @@ class EndpointElectionTest {
             });
             assertEquals(expected, readByJava);
             List<String> lines = expected.stream()
-                    .map(entry -> entry.offset() + " " + HexFormat.of().formatHex(entry.valueBytes()))
+                    .map(entry -> entry.offset() + " " + entry.timestamp())
                     .toList();
             Await.until(
                     "librdkafka to read the last record",
