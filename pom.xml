@@ -28,7 +28,7 @@
     <project.build.outputTimestamp>2026-01-01T00:00:00Z</project.build.outputTimestamp>
     <maven.compiler.release>17</maven.compiler.release>
     <failIfNoTests>true</failIfNoTests>
-    <kafka.oldest>4.0.2</kafka.oldest>
+    <kafka.oldest>3.9.1</kafka.oldest>
     <kafka.newest>4.4.0</kafka.newest>
     <!-- The broker that the end-to-end tests and the demo start. -->
     <kafka.version>${kafka.newest}</kafka.version>

@@ -146,7 +146,9 @@ impl Client {
             leader_epochs: epoch_checkpoint(&log.epochs).into(),
             log_start_offset: Some(log.epochs[0].start_offset),
         };
-        reply(self.segments().report(ReportRequest { replicas: logs.iter().map(files).collect() })).await.unwrap();
+        reply(self.segments().report(ReportRequest { replicas: logs.iter().map(files).collect(), topics: Vec::new() }))
+            .await
+            .unwrap();
     }
 }
 

@@ -33,6 +33,11 @@
           <groupId>org.apache.kafka</groupId>
           <artifactId>connect-runtime</artifactId>
         </exclusion>
+        <!-- Kafka 3 logs through Log4j 1, but the harness configures Log4j 2 for every version. -->
+        <exclusion>
+          <groupId>org.slf4j</groupId>
+          <artifactId>slf4j-reload4j</artifactId>
+        </exclusion>
       </exclusions>
     </dependency>
     <!-- Kafka's distribution includes these, although its POM does not list them. -->

@@ -6,12 +6,18 @@ import java.nio.charset.StandardCharsets;
 import org.apache.kafka.common.config.ConfigException;
 
 /** The address that the sidecar listens on: a Unix socket, or a TCP host and port. */
-sealed interface Address {
+interface Address {
     /** The size of {@code sun_path} on Linux, less its terminator. */
     int MAX_SOCKET_PATH = 107;
 
     /** The path of a Unix socket, written as {@code unix:PATH}. */
-    record Unix(String path) implements Address {
+    final class Unix implements Address {
+        final String path;
+
+        Unix(String path) {
+            this.path = path;
+        }
+
         @Override
         public String toString() {
             return "unix:" + path;
@@ -19,7 +25,15 @@ sealed interface Address {
     }
 
     /** A TCP address, written as {@code HOST:PORT}. */
-    record Tcp(String host, int port) implements Address {
+    final class Tcp implements Address {
+        final String host;
+        final int port;
+
+        Tcp(String host, int port) {
+            this.host = host;
+            this.port = port;
+        }
+
         @Override
         public String toString() {
             return host + ":" + port;
@@ -40,7 +54,7 @@ sealed interface Address {
         try {
             URI uri = new URI("//" + text);
             Tcp tcp = new Tcp(uri.getHost(), uri.getPort());
-            if (tcp.port() < 1 || tcp.port() > 65535 || !tcp.toString().equals(text)) {
+            if (tcp.port < 1 || tcp.port > 65535 || !tcp.toString().equals(text)) {
                 throw invalid(prefix, setting, expected);
             }
             return tcp;

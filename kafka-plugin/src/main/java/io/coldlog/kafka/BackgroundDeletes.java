@@ -55,7 +55,7 @@ final class BackgroundDeletes implements AutoCloseable {
     /** Journals and queues a delete, unless an equivalent one is already pending. */
     synchronized void add(PendingDelete delete) {
         // If tiering is disabled a second time, the new delete must also cover the segments stored since the first.
-        boolean supersedes = delete instanceof OfPartition partitionDelete && !partitionDelete.topicDeleted();
+        boolean supersedes = delete instanceof OfPartition && !((OfPartition) delete).topicDeleted;
         if (supersedes || !pending.containsKey(delete.key())) {
             pending.put(delete.key(), delete);
             journal.append(delete);

@@ -70,8 +70,8 @@ final class BackgroundLoads<K, V> implements AutoCloseable {
         } catch (ExecutionException e) {
             isFailing = true;
             forget(key);
-            if (e.getCause() instanceof RemoteStorageException failure) {
-                throw failure;
+            if (e.getCause() instanceof RemoteStorageException) {
+                throw (RemoteStorageException) e.getCause();
             }
             throw new RemoteStorageException(
                     "cannot load " + subject + ": " + e.getCause().getMessage(), e.getCause());

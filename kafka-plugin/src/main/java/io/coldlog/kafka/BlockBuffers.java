@@ -42,7 +42,7 @@ final class BlockBuffers {
         int copy(int from, byte[] into, int offset, int maxLength) {
             int count = Math.max(0, Math.min(maxLength, bytes.limit() - from));
             if (count > 0) {
-                bytes.get(from, into, offset, count);
+                bytes.duplicate().position(from).get(into, offset, count);
             }
             if (from + count >= bytes.limit()) {
                 isFinished = true;

@@ -1,13 +1,33 @@
 package io.coldlog.kafka;
 
+import java.util.Objects;
 import org.apache.kafka.common.Uuid;
 
-/**
- * Identifies one block of a segment.
- *
- * @param position the position in the segment of the block's first byte
- */
-record BlockKey(Uuid segment, long position) {
+/** Identifies one block of a segment. */
+final class BlockKey {
+    final Uuid segment;
+    /** The position in the segment of the block's first byte. */
+    final long position;
+
+    BlockKey(Uuid segment, long position) {
+        this.segment = segment;
+        this.position = position;
+    }
+
+    @Override
+    public boolean equals(Object other) {
+        if (!(other instanceof BlockKey)) {
+            return false;
+        }
+        BlockKey that = (BlockKey) other;
+        return Objects.equals(segment, that.segment) && position == that.position;
+    }
+
+    @Override
+    public int hashCode() {
+        return Objects.hash(segment, position);
+    }
+
     static final int BLOCK_BYTES = 1 << 20;
 
     /** Returns the key of the block that holds a byte. */

@@ -16,7 +16,15 @@ final class BlockLeases {
 
     private static final int MAX_LEASES = 1024;
 
-    private record Lease(BlockFile file, long receivedAtNs) {}
+    private static final class Lease {
+        final BlockFile file;
+        final long receivedAtNs;
+
+        Lease(BlockFile file, long receivedAtNs) {
+            this.file = file;
+            this.receivedAtNs = receivedAtNs;
+        }
+    }
 
     private final LongSupplier clockNs;
     private final Map<BlockKey, Lease> leases = new LinkedHashMap<>();
@@ -49,6 +57,6 @@ final class BlockLeases {
 
     /** Ends the leases of a segment that is being deleted. */
     synchronized void removeAll(Uuid segment) {
-        leases.keySet().removeIf(key -> key.segment().equals(segment));
+        leases.keySet().removeIf(key -> key.segment.equals(segment));
     }
 }

@@ -114,8 +114,8 @@ final class BlockingCall<Q, R> implements AutoCloseable {
     }
 
     private static void discard(Object reply) {
-        if (reply instanceof Closeable buffers) {
-            Utils.closeQuietly(buffers, "an unread reply");
+        if (reply instanceof Closeable) {
+            Utils.closeQuietly((Closeable) reply, "an unread reply");
         }
     }
 

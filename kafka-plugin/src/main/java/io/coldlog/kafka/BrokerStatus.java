@@ -37,7 +37,7 @@ final class BrokerStatus {
     private static OptionalInt gauge(String name) {
         try {
             Object value = ManagementFactory.getPlatformMBeanServer().getAttribute(new ObjectName(name), "Value");
-            return value instanceof Number number ? OptionalInt.of(number.intValue()) : OptionalInt.empty();
+            return value instanceof Number ? OptionalInt.of(((Number) value).intValue()) : OptionalInt.empty();
         } catch (JMException e) {
             return OptionalInt.empty();
         }

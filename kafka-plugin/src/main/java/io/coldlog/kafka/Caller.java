@@ -1,5 +1,7 @@
 package io.coldlog.kafka;
 
+import static java.util.stream.Collectors.toList;
+
 import java.util.List;
 
 /**
@@ -24,7 +26,7 @@ enum Caller {
         return of(StackWalker.getInstance()
                 .walk(frames -> frames.filter(frame -> frame.getClassName().contains("kafka."))
                         .map(frame -> frame.getClassName() + "." + frame.getMethodName())
-                        .toList()));
+                        .collect(toList())));
     }
 
     /** Identifies the caller from a stack's method names. Ignores packages, since Kafka moves these classes. */

@@ -1,9 +1,11 @@
 package io.coldlog.kafka;
 
 import static java.util.concurrent.TimeUnit.SECONDS;
+import static java.util.stream.Collectors.toList;
 
 import io.coldlog.internal.v1.ReportRequest;
 import io.coldlog.internal.v1.SegmentsGrpc;
+import io.coldlog.internal.v1.TopicTiering;
 import io.grpc.Status;
 import io.grpc.StatusException;
 import java.io.IOException;
@@ -16,8 +18,8 @@ import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
 /**
- * Reports the broker's partitions and their checkpoints to the sidecar. Other readers of the archive then see the same
- * records that the broker would serve, and a topic that the broker still has is never purged.
+ * Reports the broker's partitions, their checkpoints and their tiering settings to the sidecar. Other readers of the
+ * archive then see the same records that the broker would serve, and a topic that the broker still has is never purged.
  */
 final class CheckpointReporter implements AutoCloseable {
     private static final Logger LOG = LoggerFactory.getLogger(CheckpointReporter.class);
@@ -30,13 +32,16 @@ final class CheckpointReporter implements AutoCloseable {
     private final ScheduledExecutorService timer =
             Executors.newSingleThreadScheduledExecutor(Daemons.named("coldlog-reports"));
 
+    private final TopicTieringSettings tieringSettings = new TopicTieringSettings();
+
+    private List<TopicTiering> reportedTopics = List.of();
     private long dueAtNs = System.nanoTime();
     /** The status of the last report. */
     private Status.Code lastOutcome = Status.Code.OK;
 
     CheckpointReporter(Connection connection, List<Path> logDirs) {
         this.connection = connection;
-        this.logDirs = logDirs.stream().map(Checkpoints::new).toList();
+        this.logDirs = logDirs.stream().map(Checkpoints::new).collect(toList());
     }
 
     /** Starts reporting, unless no log directory is known: an empty report would mean that there are no partitions. */
@@ -63,7 +68,7 @@ final class CheckpointReporter implements AutoCloseable {
                 return true;
             }
         }
-        return false;
+        return !reportedTopics.equals(tieringSettings.read());
     }
 
     /** Sends a complete report or none, since the sidecar assumes that the broker lacks any omitted partition. */
@@ -73,6 +78,8 @@ final class CheckpointReporter implements AutoCloseable {
         for (Checkpoints logDir : logDirs) {
             request.addAllReplicas(logDir.read());
         }
+        reportedTopics = tieringSettings.read();
+        request.addAllTopics(reportedTopics);
         try (var call = connection.startWithRequest(SegmentsGrpc.getReportMethod(), REPEAT_INTERVAL, request.build())) {
             call.awaitSuccess();
         }

@@ -1,6 +1,7 @@
 package io.coldlog.kafka;
 
 import static java.nio.charset.StandardCharsets.ISO_8859_1;
+import static java.util.stream.Collectors.toList;
 import static java.util.stream.Collectors.toSet;
 
 import com.google.protobuf.ByteString;
@@ -15,6 +16,7 @@ import java.util.ArrayList;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.Objects;
 import java.util.Optional;
 import java.util.Set;
 import java.util.regex.Pattern;
@@ -44,7 +46,33 @@ final class Checkpoints {
             "__transaction_state");
 
     /** Identifies one version of a file. Kafka replaces a checkpoint by renaming a new file over it. */
-    private record FileVersion(Object fileKey, FileTime modified, long size) {}
+    private static final class FileVersion {
+        final Object fileKey;
+        final FileTime modified;
+        final long size;
+
+        FileVersion(Object fileKey, FileTime modified, long size) {
+            this.fileKey = fileKey;
+            this.modified = modified;
+            this.size = size;
+        }
+
+        @Override
+        public boolean equals(Object other) {
+            if (!(other instanceof FileVersion)) {
+                return false;
+            }
+            FileVersion that = (FileVersion) other;
+            return Objects.equals(fileKey, that.fileKey)
+                    && Objects.equals(modified, that.modified)
+                    && size == that.size;
+        }
+
+        @Override
+        public int hashCode() {
+            return Objects.hash(fileKey, modified, size);
+        }
+    }
 
     private final Path logDir;
     /** The version that each file had just before the last read. */
@@ -116,12 +144,12 @@ final class Checkpoints {
         Optional<FileVersion> replica = version(dir(partition).resolve(PARTITION_METADATA));
         return checkpoint.isPresent()
                 && replica.isPresent()
-                && checkpoint.get().modified().compareTo(replica.get().modified()) > 0;
+                && checkpoint.get().modified.compareTo(replica.get().modified) > 0;
     }
 
     /** Returns no offsets unless the file has a known version and as many entries as its header declares. */
     private Map<TopicPartition, Long> readLogStarts() throws IOException {
-        List<String> lines = readOrEmpty(logDir.resolve(LOG_STARTS)).lines().toList();
+        List<String> lines = readOrEmpty(logDir.resolve(LOG_STARTS)).lines().collect(toList());
         Map<TopicPartition, Long> logStarts = new HashMap<>();
         try {
             if (!lines.get(0).equals("0") || Integer.parseInt(lines.get(1)) != lines.size() - 2) {

@@ -2,6 +2,7 @@ package io.coldlog.kafka;
 
 import static java.util.concurrent.CompletableFuture.completedFuture;
 import static java.util.concurrent.TimeUnit.SECONDS;
+import static java.util.stream.Collectors.toList;
 import static org.apache.kafka.server.log.remote.storage.RemoteLogSegmentState.COPY_SEGMENT_STARTED;
 
 import io.coldlog.kafka.IndexClient.Search;
@@ -11,6 +12,7 @@ import java.util.Collections;
 import java.util.Iterator;
 import java.util.List;
 import java.util.Map;
+import java.util.Objects;
 import java.util.Optional;
 import java.util.OptionalInt;
 import java.util.Set;
@@ -50,7 +52,31 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
 
     static final String JOURNAL = "coldlog-metadata-manager.deletes";
 
-    private record LookupKey(Assignment partition, int epoch, long offset) {}
+    private static final class LookupKey {
+        final Assignment partition;
+        final int epoch;
+        final long offset;
+
+        LookupKey(Assignment partition, int epoch, long offset) {
+            this.partition = partition;
+            this.epoch = epoch;
+            this.offset = offset;
+        }
+
+        @Override
+        public boolean equals(Object other) {
+            if (!(other instanceof LookupKey)) {
+                return false;
+            }
+            LookupKey that = (LookupKey) other;
+            return Objects.equals(partition, that.partition) && epoch == that.epoch && offset == that.offset;
+        }
+
+        @Override
+        public int hashCode() {
+            return Objects.hash(partition, epoch, offset);
+        }
+    }
 
     private final Supplier<Caller> caller;
     private final ThreadLocal<WaitBudget> fetcherBudgets = WaitBudget.forEachThread();
@@ -85,17 +111,19 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
     /** Reads the {@code rlmm.config.} settings and resumes pending deletes. The sidecar need not be running yet. */
     @Override
     public void configure(Map<String, ?> configs) {
+        KafkaVersions.requireSupported();
         if (Boolean.getBoolean(MigrationRouter.HAS_PREVIOUS_PLUGIN_PROPERTY)) {
             throw new ConfigException(
                     "coldlog's metadata manager cannot track a previous plugin's segments. Keep Kafka's metadata"
                             + " manager until they have expired and the rsm.config.previous. settings are removed.");
         }
         LogDirs logDirs = LogDirs.find("rlmm.config.", configs);
-        connection = Connection.fromSettings("rlmm.config.", configs, address(configs), logDirs.clusterId(), Timeouts.DEFAULT);
-        deleter = new Deleter(connection, Timeouts.DEFAULT.request());
-        deletes = new BackgroundDeletes(new DeleteJournal(logDirs.paths(), JOURNAL), this::runPendingDelete);
+        connection =
+                Connection.fromSettings("rlmm.config.", configs, address(configs), logDirs.clusterId, Timeouts.DEFAULT);
+        deleter = new Deleter(connection, Timeouts.DEFAULT.request);
+        deletes = new BackgroundDeletes(new DeleteJournal(logDirs.paths, JOURNAL), this::runPendingDelete);
         deletes.start();
-        indexClient = new IndexClient(connection, Timeouts.DEFAULT.request());
+        indexClient = new IndexClient(connection, Timeouts.DEFAULT.request);
         LOG.info("Looking up tiered segments through {}", connection);
     }
 
@@ -120,7 +148,7 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
                         partition,
                         (id, old) -> new Assignment(id, old == null ? new InFlightSegments() : old.inFlight)));
         loader.execute(() -> load(
-                assignments.values().stream().filter(each -> !each.isLoaded).toList()));
+                assignments.values().stream().filter(each -> !each.isLoaded).collect(toList())));
     }
 
     /** Forgets the partitions that are no longer assigned to this broker. */
@@ -131,9 +159,8 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
 
     /**
      * Returns true once the partition's segments are listed and no earlier delete of them is pending. Never throws,
-     * since an exception would stop the partition's tiering tasks permanently.
+     * since an exception would stop the partition's tiering tasks permanently. Kafka calls this from version 4.0.
      */
-    @Override
     public boolean isReady(TopicIdPartition partition) {
         Assignment assignment = assignments.get(partition);
         if (assignment == null || deletes.isDeletingOldSegments(partition)) {
@@ -176,7 +203,7 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
             throw new IllegalArgumentException(
                     "a new segment must be in state COPY_SEGMENT_STARTED, not " + segment.state());
         }
-        requireAssignment(segment.topicIdPartition()).inFlight.beginCopy(segment);
+        requireCurrentSegments(segment.topicIdPartition()).inFlight.beginCopy(segment);
         return completedFuture(null);
     }
 
@@ -187,10 +214,17 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
         Assignment partition = requireAssignment(update.topicIdPartition());
         partition.lastLookup = null;
         switch (update.state()) {
-            case COPY_SEGMENT_FINISHED -> finishCopy(partition, update.remoteLogSegmentId());
-            case DELETE_SEGMENT_STARTED -> partition.inFlight.beginDelete(update.remoteLogSegmentId());
-            case DELETE_SEGMENT_FINISHED -> partition.inFlight.end(update.remoteLogSegmentId());
-            default -> throw new IllegalArgumentException("a segment cannot be updated to " + update.state());
+            case COPY_SEGMENT_FINISHED:
+                finishCopy(partition, update.remoteLogSegmentId());
+                break;
+            case DELETE_SEGMENT_STARTED:
+                partition.inFlight.beginDelete(update.remoteLogSegmentId());
+                break;
+            case DELETE_SEGMENT_FINISHED:
+                partition.inFlight.end(update.remoteLogSegmentId());
+                break;
+            default:
+                throw new IllegalArgumentException("a segment cannot be updated to " + update.state());
         }
         return completedFuture(null);
     }
@@ -212,9 +246,9 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
                 : indexClient.list(partition, OptionalInt.empty()).stream()
                         .anyMatch(segment -> segment.remoteLogSegmentId().equals(id));
         if (!isIndexed) {
-            throw new RemoteResourceNotFoundException(
-                    "segment %s of %s is not in coldlog's index. Is the storage plugin %s, on the same archive?"
-                            .formatted(id.id(), partition, ColdlogStorageManager.class.getName()));
+            throw new RemoteResourceNotFoundException(String.format(
+                    "segment %s of %s is not in coldlog's index. Is the storage plugin %s, on the same archive?",
+                    id.id(), partition, ColdlogStorageManager.class.getName()));
         }
         partition.inFlight.endCopy(id);
     }
@@ -234,7 +268,7 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
                     .orElse(null);
             assignment.lastLookup = found;
         }
-        return Optional.ofNullable(found).map(CachedLookup::segment);
+        return Optional.ofNullable(found).map(lookup -> lookup.segment);
     }
 
     /**
@@ -243,13 +277,13 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
      * sidecar has those files in its cache.
      */
     private Optional<RemoteLogSegmentMetadata> findReplicaStart(LookupKey position) throws RemoteStorageException {
-        String subject = "the segment of %s with offset %d".formatted(position.partition(), position.offset());
+        String subject = String.format("the segment of %s with offset %d", position.partition, position.offset);
         Optional<RemoteLogSegmentMetadata> segment = replicaStarts.get(position, subject, () -> {
             Optional<RemoteLogSegmentMetadata> found = indexClient
-                    .find(position.partition(), position.epoch(), position.offset(), Search.SEGMENT)
-                    .map(CachedLookup::segment);
+                    .find(position.partition, position.epoch, position.offset, Search.SEGMENT)
+                    .map(lookup -> lookup.segment);
             if (found.isPresent()) {
-                Indexes.fetch(connection, Timeouts.DEFAULT.request(), found.get(), IndexType.PRODUCER_SNAPSHOT);
+                Indexes.fetch(connection, Timeouts.DEFAULT.request, found.get(), IndexType.PRODUCER_SNAPSHOT);
             }
             return found;
         });
@@ -259,19 +293,21 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
         return segment;
     }
 
-    /** Returns the first segment at or after {@code offset} that has aborted transactions, if there is one. */
-    @Override
+    /**
+     * Returns the first segment at or after {@code offset} that has aborted transactions, if there is one. Kafka calls
+     * this from version 4.0.
+     */
     public Optional<RemoteLogSegmentMetadata> nextSegmentWithTxnIndex(
             TopicIdPartition partition, int epoch, long offset) throws RemoteStorageException {
         return indexClient
                 .find(requireAssignment(partition), epoch, offset, Search.NEXT_WITH_ABORTS)
-                .map(CachedLookup::segment);
+                .map(lookup -> lookup.segment);
     }
 
     /** Returns the highest tiered offset of a leader epoch, if there is one. */
     @Override
     public Optional<Long> highestOffsetForEpoch(TopicIdPartition partition, int epoch) throws RemoteStorageException {
-        return indexClient.highestOffset(requireAssignment(partition), epoch);
+        return indexClient.highestOffset(requireCurrentSegments(partition), epoch);
     }
 
     /**
@@ -287,12 +323,12 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
             deletes.add(new OfPartition(partition, currentCaller == Caller.TOPIC_DELETION, System.currentTimeMillis()));
             return Collections.emptyIterator();
         }
-        return list(requireAssignment(partition), OptionalInt.empty()).iterator();
+        return list(requireCurrentSegments(partition), OptionalInt.empty()).iterator();
     }
 
     private void runPendingDelete(PendingDelete pending) throws RemoteStorageException, StatusException {
         OfPartition delete = (OfPartition) pending;
-        if (!delete.topicDeleted() && BrokerStatus.isStartingOrStopping()) {
+        if (!delete.topicDeleted && BrokerStatus.isStartingOrStopping()) {
             throw new RemoteStorageException(
                     "the broker is starting or stopping, so it may not know yet whether tiering was re-enabled");
         }
@@ -305,13 +341,13 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
     @Override
     public Iterator<RemoteLogSegmentMetadata> listRemoteLogSegments(TopicIdPartition partition, int epoch)
             throws RemoteStorageException {
-        return list(requireAssignment(partition), OptionalInt.of(epoch)).iterator();
+        return list(requireCurrentSegments(partition), OptionalInt.of(epoch)).iterator();
     }
 
     /** Returns the total size in bytes of the segments that hold records of a leader epoch. */
     @Override
     public long remoteLogSize(TopicIdPartition partition, int epoch) throws RemoteStorageException {
-        return list(requireAssignment(partition), OptionalInt.of(epoch)).stream()
+        return list(requireCurrentSegments(partition), OptionalInt.of(epoch)).stream()
                 .mapToLong(RemoteLogSegmentMetadata::segmentSizeInBytes)
                 .sum();
     }
@@ -321,7 +357,7 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
         List<RemoteLogSegmentMetadata> inProgress = partition.inFlight.copies().stream()
                 .filter(segment ->
                         epoch.isEmpty() || segment.segmentLeaderEpochs().containsKey(epoch.getAsInt()))
-                .toList();
+                .collect(toList());
         return partition.inFlight.merge(inProgress, indexClient.list(partition, epoch));
     }
 
@@ -337,6 +373,18 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
             throw new ReplicaNotAvailableException("this broker does not hold " + partition);
         }
         return assignment;
+    }
+
+    /**
+     * Returns the assignment, unless its old segments are being deleted. Kafka 3.9 does not ask {@link #isReady}, and
+     * would delete the local segments whose copies are about to go.
+     */
+    private Assignment requireCurrentSegments(TopicIdPartition partition) {
+        if (deletes.isDeletingOldSegments(partition)) {
+            throw new ReplicaNotAvailableException(
+                    "the segments from before tiering was disabled are still being deleted from " + partition);
+        }
+        return requireAssignment(partition);
     }
 
     /** Stops the background threads and disconnects. Pending deletes stay in the journal. */

@@ -36,7 +36,15 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
     static final String JOURNAL = "coldlog-storage-manager.deletes";
 
     /** The index files that a replica needs to start from the tier. */
-    private record ReplicaState(byte[] leaderEpochs, byte[] producerSnapshot) {}
+    private static final class ReplicaState {
+        final byte[] leaderEpochs;
+        final byte[] producerSnapshot;
+
+        ReplicaState(byte[] leaderEpochs, byte[] producerSnapshot) {
+            this.leaderEpochs = leaderEpochs;
+            this.producerSnapshot = producerSnapshot;
+        }
+    }
 
     private final Timeouts timeouts;
     private final LongSupplier clockNs;
@@ -72,24 +80,25 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
     /** Reads the {@code rsm.config.} settings, starts any embedded sidecar, and resumes pending deletes. */
     @Override
     public void configure(Map<String, ?> configs) {
+        KafkaVersions.requireSupported();
         LogDirs logDirs = LogDirs.find("rsm.config.", configs);
-        Optional<SidecarCommand> command = SidecarCommand.fromSettings(configs, logDirs.paths());
+        Optional<SidecarCommand> command = SidecarCommand.fromSettings(configs, logDirs.paths);
         Address address =
                 command.isPresent() ? command.get().address : Address.parse("rsm.config.", configs.get("address"));
-        connection = Connection.fromSettings("rsm.config.", configs, address, logDirs.clusterId(), timeouts);
+        connection = Connection.fromSettings("rsm.config.", configs, address, logDirs.clusterId, timeouts);
         sidecar = command.map(EmbeddedSidecar::start).orElse(null);
-        sharedBlocks = new SharedBlocks(connection, timeouts.request(), clockNs);
-        deleter = new Deleter(connection, timeouts.request());
-        copier = new Copier(connection, timeouts.copy(), owners);
+        sharedBlocks = new SharedBlocks(connection, timeouts.request, clockNs);
+        deleter = new Deleter(connection, timeouts.request);
+        copier = new Copier(connection, timeouts.copy, owners);
         LOG.info("Tiering through {}", connection);
         PreviousPlugin.load(configs).ifPresent(previous -> {
-            migration = new MigrationRouter(previous, connection, timeouts.request(), owners);
+            migration = new MigrationRouter(previous, connection, timeouts.request, owners);
             System.setProperty(MigrationRouter.HAS_PREVIOUS_PLUGIN_PROPERTY, "true");
             LOG.info("Segments that are not in coldlog's archive are read and deleted by {}", previous);
         });
-        deletes = new BackgroundDeletes(new DeleteJournal(logDirs.paths(), JOURNAL), this::runPendingDelete);
+        deletes = new BackgroundDeletes(new DeleteJournal(logDirs.paths, JOURNAL), this::runPendingDelete);
         deletes.start();
-        reporter = new CheckpointReporter(connection, logDirs.paths());
+        reporter = new CheckpointReporter(connection, logDirs.paths);
         reporter.start();
     }
 
@@ -128,8 +137,9 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
             throws RemoteStorageException {
         int size = segment.segmentSizeInBytes();
         if (startPosition < 0 || startPosition > size || endPosition < startPosition) {
-            throw new RemoteStorageException("cannot read positions %d to %d of %s, which has %d bytes"
-                    .formatted(startPosition, endPosition, Segments.describe(segment), size));
+            throw new RemoteStorageException(String.format(
+                    "cannot read positions %d to %d of %s, which has %d bytes",
+                    startPosition, endPosition, Segments.describe(segment), size));
         }
         long end = Math.min(endPosition + 1L, size);
         return new SegmentStream(sharedBlocks, segment, startPosition, end);
@@ -161,10 +171,10 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
                 () -> new ReplicaState(
                         readWhole(segment, IndexType.LEADER_EPOCH), readWhole(segment, IndexType.PRODUCER_SNAPSHOT)));
         if (type == IndexType.LEADER_EPOCH) {
-            return state.leaderEpochs();
+            return state.leaderEpochs;
         }
         replicaStates.forget(segment.remoteLogSegmentId());
-        return state.producerSnapshot();
+        return state.producerSnapshot;
     }
 
     private byte[] readWhole(RemoteLogSegmentMetadata segment, IndexType type)
@@ -177,7 +187,7 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
     private InputStream readIndex(RemoteLogSegmentMetadata segment, IndexType type) throws RemoteStorageException {
         return belongsToPreviousPlugin(segment)
                 ? migration.fetchIndex(segment, type)
-                : Indexes.fetch(connection, timeouts.request(), segment, type);
+                : Indexes.fetch(connection, timeouts.request, segment, type);
     }
 
     /**
@@ -211,8 +221,8 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
     }
 
     private void runPendingDelete(PendingDelete delete) throws RemoteStorageException, StatusException {
-        if (delete instanceof OfSegment segmentDelete) {
-            deleteNow(segmentDelete.segment());
+        if (delete instanceof OfSegment) {
+            deleteNow(((OfSegment) delete).segment);
         } else {
             deleter.deleteAll((OfPartition) delete);
         }

@@ -59,7 +59,7 @@ final class Connection implements AutoCloseable {
         this.clusterId = clusterId;
         this.transport = transport;
         this.credentials = credentials;
-        connectTimeout = timeouts.connect();
+        connectTimeout = timeouts.connect;
         eventLoop = transport.newEventLoop();
         memory = new SidecarMemory(address, transport, eventLoop);
         channel = credentials
@@ -71,7 +71,7 @@ final class Connection implements AutoCloseable {
                 .disableServiceConfigLookUp()
                 .flowControlWindow(WINDOW_BYTES)
                 .keepAliveTime(PING_INTERVAL_S, SECONDS)
-                .keepAliveTimeout(timeouts.ping().toMillis(), MILLISECONDS)
+                .keepAliveTimeout(timeouts.ping.toMillis(), MILLISECONDS)
                 .build();
     }
 
@@ -162,7 +162,7 @@ final class Connection implements AutoCloseable {
 
     @Override
     public String toString() {
-        return "the coldlog sidecar at %s (%s)".formatted(address, transport);
+        return String.format("the coldlog sidecar at %s (%s)", address, transport);
     }
 
     @Override

@@ -3,6 +3,7 @@ package io.coldlog.kafka;
 import static java.nio.charset.StandardCharsets.ISO_8859_1;
 import static java.nio.file.StandardCopyOption.ATOMIC_MOVE;
 import static java.util.stream.Collectors.joining;
+import static java.util.stream.Collectors.toList;
 
 import java.io.FileOutputStream;
 import java.io.IOException;
@@ -12,7 +13,6 @@ import java.nio.file.Path;
 import java.time.Duration;
 import java.util.ArrayList;
 import java.util.Collection;
-import java.util.HexFormat;
 import java.util.List;
 import java.util.stream.Stream;
 import java.util.zip.CRC32C;
@@ -40,7 +40,7 @@ final class DeleteJournal {
         // The second name is used while the first cannot be read or written.
         files = new ArrayList<>(logDirs.stream()
                 .flatMap(dir -> Stream.of(dir.resolve(fileName), dir.resolve(fileName + ".2")))
-                .toList());
+                .collect(toList()));
     }
 
     /** Reads the pending deletes from every log directory. Logs and skips damaged lines and unreadable files. */
@@ -159,6 +159,6 @@ final class DeleteJournal {
     private static String withChecksum(String text) {
         CRC32C crc = new CRC32C();
         crc.update(text.getBytes(ISO_8859_1));
-        return HexFormat.of().toHexDigits((int) crc.getValue()) + " " + text;
+        return String.format("%08x %s", crc.getValue(), text);
     }
 }

@@ -43,9 +43,9 @@ final class Deleter {
     /** Deletes all of a partition's segments, unless its tiering was re-enabled and a newer segment has been stored. */
     void deleteAll(OfPartition delete) throws StatusException {
         var request = DeleteAllRequest.newBuilder()
-                .setPartition(Segments.toProto(delete.partition()))
-                .setTopicDeleted(delete.topicDeleted())
-                .setKeepIfStoredAfterMs(delete.requestedAtMs() + CLOCK_MARGIN_MS);
+                .setPartition(Segments.toProto(delete.partition))
+                .setTopicDeleted(delete.topicDeleted)
+                .setKeepIfStoredAfterMs(delete.requestedAtMs + CLOCK_MARGIN_MS);
         try {
             call(SegmentsGrpc.getDeleteAllMethod(), request.build());
         } catch (StatusException e) {
@@ -58,16 +58,16 @@ final class Deleter {
 
     /** Emulates {@code DeleteAll} for a sidecar that is too old to have that call. */
     private void deleteOneByOne(OfPartition delete) throws StatusException {
-        var request = ListSegmentsRequest.newBuilder().setReplica(withFreshListing(delete.partition()));
+        var request = ListSegmentsRequest.newBuilder().setReplica(withFreshListing(delete.partition));
         List<StoredSegment> segments = new ArrayList<>();
         try (var call = connection.startWithRequest(SegmentsGrpc.getListSegmentsMethod(), timeout, request.build())) {
             for (ListSegmentsResponse reply; (reply = call.receive()) != null; ) {
                 segments.addAll(reply.getSegmentsList());
             }
         }
-        boolean wasReenabled = !delete.topicDeleted()
+        boolean wasReenabled = !delete.topicDeleted
                 && segments.stream()
-                        .anyMatch(segment -> segment.getStoredAtMs() > delete.requestedAtMs() + CLOCK_MARGIN_MS);
+                        .anyMatch(segment -> segment.getStoredAtMs() > delete.requestedAtMs + CLOCK_MARGIN_MS);
         if (!wasReenabled) {
             segments.sort(
                     Comparator.comparingLong(stored -> -stored.getSegment().getEndOffset()));

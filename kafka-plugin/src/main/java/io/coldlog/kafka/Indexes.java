@@ -14,6 +14,7 @@ import java.io.InputStream;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.time.Duration;
+import java.util.Map;
 import java.util.Optional;
 import org.apache.kafka.server.log.remote.storage.LogSegmentData;
 import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadata;
@@ -25,6 +26,18 @@ import org.apache.kafka.server.log.remote.storage.RemoteStorageManager.IndexType
 final class Indexes {
     /** The sidecar's request size limit, which also bounds the size of any stored index. */
     private static final long MAX_BYTES = 128 << 20;
+
+    private static final Map<IndexType, IndexKind> KINDS = Map.of(
+            IndexType.OFFSET,
+            IndexKind.INDEX_KIND_OFFSET,
+            IndexType.TIMESTAMP,
+            IndexKind.INDEX_KIND_TIME,
+            IndexType.TRANSACTION,
+            IndexKind.INDEX_KIND_TRANSACTION,
+            IndexType.PRODUCER_SNAPSHOT,
+            IndexKind.INDEX_KIND_PRODUCER_SNAPSHOT,
+            IndexType.LEADER_EPOCH,
+            IndexKind.INDEX_KIND_LEADER_EPOCHS);
 
     private Indexes() {}
 
@@ -88,7 +101,7 @@ final class Indexes {
             throws StatusException {
         var request = ReadIndexRequest.newBuilder()
                 .setSegment(Segments.toProto(segment))
-                .setKind(kind(type))
+                .setKind(KINDS.get(type))
                 .build();
         try (var call = connection.startWithRequest(SegmentsGrpc.getReadIndexMethod(), timeout, request)) {
             return receive(call);
@@ -117,15 +130,5 @@ final class Indexes {
 
     private static StatusException invalidReply(String reason) {
         return Status.INTERNAL.withDescription(reason).asException();
-    }
-
-    private static IndexKind kind(IndexType type) {
-        return switch (type) {
-            case OFFSET -> IndexKind.INDEX_KIND_OFFSET;
-            case TIMESTAMP -> IndexKind.INDEX_KIND_TIME;
-            case TRANSACTION -> IndexKind.INDEX_KIND_TRANSACTION;
-            case PRODUCER_SNAPSHOT -> IndexKind.INDEX_KIND_PRODUCER_SNAPSHOT;
-            case LEADER_EPOCH -> IndexKind.INDEX_KIND_LEADER_EPOCHS;
-        };
     }
 }

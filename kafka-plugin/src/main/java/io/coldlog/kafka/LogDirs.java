@@ -1,5 +1,7 @@
 package io.coldlog.kafka;
 
+import static java.util.stream.Collectors.toList;
+
 import java.io.FileInputStream;
 import java.io.IOException;
 import java.lang.management.ManagementFactory;
@@ -16,7 +18,15 @@ import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
 /** The broker's log directories, and the id of the cluster that the broker belongs to. */
-record LogDirs(List<Path> paths, Optional<String> clusterId) {
+final class LogDirs {
+    final List<Path> paths;
+    final Optional<String> clusterId;
+
+    LogDirs(List<Path> paths, Optional<String> clusterId) {
+        this.paths = paths;
+        this.clusterId = clusterId;
+    }
+
     private static final Logger LOG = LoggerFactory.getLogger(LogDirs.class);
 
     /**
@@ -52,7 +62,7 @@ record LogDirs(List<Path> paths, Optional<String> clusterId) {
                 .map(String::strip)
                 .filter(path -> !path.isEmpty())
                 .map(Path::of)
-                .toList();
+                .collect(toList());
     }
 
     private static List<Path> fromJmx() {
@@ -66,7 +76,7 @@ record LogDirs(List<Path> paths, Optional<String> clusterId) {
                 .map(gauge -> gauge.getKeyProperty("logDirectory"))
                 .map(path -> Path.of(path.startsWith("\"") ? ObjectName.unquote(path) : path))
                 .sorted()
-                .toList();
+                .collect(toList());
     }
 
     private static Optional<String> readClusterId(Path dir) {

@@ -14,6 +14,7 @@ import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.Base64;
 import java.util.List;
+import java.util.Map;
 import java.util.regex.Matcher;
 import java.util.regex.Pattern;
 
@@ -73,12 +74,8 @@ final class Pem {
     }
 
     private static boolean arePair(PrivateKey key, PublicKey publicKey) throws GeneralSecurityException {
-        Signature signature = Signature.getInstance(
-                switch (key.getAlgorithm()) {
-                    case "RSA" -> "SHA256withRSA";
-                    case "EC" -> "SHA256withECDSA";
-                    default -> key.getAlgorithm();
-                });
+        Map<String, String> schemes = Map.of("RSA", "SHA256withRSA", "EC", "SHA256withECDSA");
+        Signature signature = Signature.getInstance(schemes.getOrDefault(key.getAlgorithm(), key.getAlgorithm()));
         signature.initSign(key);
         byte[] signed = signature.sign();
         signature.initVerify(publicKey);

@@ -4,6 +4,7 @@ import static java.util.stream.Collectors.joining;
 import static java.util.stream.Collectors.toMap;
 
 import java.util.Base64;
+import java.util.List;
 import java.util.Optional;
 import java.util.Scanner;
 import java.util.stream.Stream;
@@ -15,7 +16,7 @@ import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadata.Custo
 import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentState;
 
 /** A delete that Kafka has requested and will not repeat. It is stored as one line of the {@link DeleteJournal}. */
-sealed interface PendingDelete {
+interface PendingDelete {
     /** Returns a key that is equal for deletes that have the same effect. */
     Object key();
 
@@ -23,14 +24,24 @@ sealed interface PendingDelete {
     String toLine();
 
     /** A delete of every segment of a partition, because its topic was deleted or its tiering was disabled. */
-    record OfPartition(TopicIdPartition partition, boolean topicDeleted, long requestedAtMs) implements PendingDelete {
+    final class OfPartition implements PendingDelete {
+        final TopicIdPartition partition;
+        final boolean topicDeleted;
+        final long requestedAtMs;
+
+        OfPartition(TopicIdPartition partition, boolean topicDeleted, long requestedAtMs) {
+            this.partition = partition;
+            this.topicDeleted = topicDeleted;
+            this.requestedAtMs = requestedAtMs;
+        }
+
         @Override
         public Object key() {
             return keyOf(partition, topicDeleted);
         }
 
         static Object keyOf(TopicIdPartition partition, boolean topicDeleted) {
-            return new OfPartition(partition, topicDeleted, 0);
+            return List.of(partition, topicDeleted);
         }
 
         @Override
@@ -40,12 +51,19 @@ sealed interface PendingDelete {
 
         @Override
         public String toString() {
-            return "the tiered segments of %s (topic id %s)".formatted(partition.topicPartition(), partition.topicId());
+            return String.format(
+                    "the tiered segments of %s (topic id %s)", partition.topicPartition(), partition.topicId());
         }
     }
 
     /** A delete of one segment, with all the metadata that a previous plugin may need to find it. */
-    record OfSegment(RemoteLogSegmentMetadata segment) implements PendingDelete {
+    final class OfSegment implements PendingDelete {
+        final RemoteLogSegmentMetadata segment;
+
+        OfSegment(RemoteLogSegmentMetadata segment) {
+            this.segment = segment;
+        }
+
         @Override
         public Object key() {
             return segment.remoteLogSegmentId();
@@ -70,7 +88,7 @@ sealed interface PendingDelete {
                     segment.segmentLeaderEpochs().entrySet().stream()
                             .map(epoch -> epoch.getKey() + ":" + epoch.getValue())
                             .collect(joining(",")),
-                    segment.isTxnIdxEmpty());
+                    KafkaVersions.isKnownToHaveNoAborts(segment));
         }
 
         @Override
@@ -84,16 +102,20 @@ sealed interface PendingDelete {
         Scanner fields = new Scanner(line);
         String kind = fields.next();
         var partition = new TopicIdPartition(Uuid.fromString(fields.next()), fields.nextInt(), fields.next());
-        return switch (kind) {
-            case "topic-deleted" -> new OfPartition(partition, true, fields.nextLong());
-            case "tiering-disabled" -> new OfPartition(partition, false, fields.nextLong());
-            case "segment" -> new OfSegment(parseSegment(partition, fields));
-            default -> throw new IllegalArgumentException("unknown kind of delete: " + kind);
-        };
+        switch (kind) {
+            case "topic-deleted":
+                return new OfPartition(partition, true, fields.nextLong());
+            case "tiering-disabled":
+                return new OfPartition(partition, false, fields.nextLong());
+            case "segment":
+                return new OfSegment(parseSegment(partition, fields));
+            default:
+                throw new IllegalArgumentException("unknown kind of delete: " + kind);
+        }
     }
 
     private static RemoteLogSegmentMetadata parseSegment(TopicIdPartition partition, Scanner fields) {
-        return new RemoteLogSegmentMetadata(
+        var segment = new RemoteLogSegmentMetadata(
                 new RemoteLogSegmentId(partition, Uuid.fromString(fields.next())),
                 fields.nextLong(),
                 fields.nextLong(),
@@ -107,8 +129,8 @@ sealed interface PendingDelete {
                 RemoteLogSegmentState.valueOf(fields.next()),
                 Stream.of(fields.next().split(","))
                         .map(epoch -> epoch.split(":"))
-                        .collect(toMap(epoch -> Integer.valueOf(epoch[0]), epoch -> Long.valueOf(epoch[1]))),
-                fields.nextBoolean());
+                        .collect(toMap(epoch -> Integer.valueOf(epoch[0]), epoch -> Long.valueOf(epoch[1]))));
+        return fields.nextBoolean() ? KafkaVersions.withNoAborts(segment) : segment;
     }
 
     private static String line(String kind, TopicIdPartition partition, Object... rest) {

@@ -68,11 +68,11 @@ final class PreviousPlugin implements Closeable {
     }
 
     private RemoteStorageManager instantiate(String name, String path) {
-        String where = "rsm.config.%s%s (\"%s\")".formatted(PREFIX, CLASS_PATH, path);
+        String where = String.format("rsm.config.%s%s (\"%s\")", PREFIX, CLASS_PATH, path);
         try {
-            if (loader.loadClass(name).getDeclaredConstructor().newInstance()
-                    instanceof RemoteStorageManager instance) {
-                return instance;
+            Object instance = loader.loadClass(name).getDeclaredConstructor().newInstance();
+            if (instance instanceof RemoteStorageManager) {
+                return (RemoteStorageManager) instance;
             }
         } catch (ClassNotFoundException e) {
             throw invalid(CLASS_NAME, name, "there is no such class in " + where + " or in the broker");

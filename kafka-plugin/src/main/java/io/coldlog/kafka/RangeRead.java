@@ -27,7 +27,7 @@ final class RangeRead implements AutoCloseable {
 
     /** Reads at least one byte, or returns 0 if the sidecar ended the call by sharing cache {@link #files}. */
     int read(byte[] into, int offset, int length) throws IOException, StatusException {
-        while (reply.data().available() == 0) {
+        while (reply.data.available() == 0) {
             reply.close();
             Reply next = call.receive();
             if (next == null) {
@@ -38,18 +38,18 @@ final class RangeRead implements AutoCloseable {
                 remaining = 0;
                 return 0;
             }
-            if (reply.data().available() > remaining) {
+            if (reply.data.available() > remaining) {
                 throw new IOException("the sidecar sent more bytes than were asked for");
             }
         }
-        int count = reply.data().read(into, offset, length);
+        int count = reply.data.read(into, offset, length);
         remaining -= count;
         return count;
     }
 
     /** Returns the cache files that the latest reply shared, if any. */
     List<BlockFile> files() {
-        return reply.files();
+        return reply.files;
     }
 
     @Override

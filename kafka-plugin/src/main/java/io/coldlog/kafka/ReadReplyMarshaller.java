@@ -23,7 +23,15 @@ final class ReadReplyMarshaller implements MethodDescriptor.Marshaller<ReadReply
     /**
      * One reply, with segment bytes or shared cache files. {@code data.available()} is the exact number of bytes left.
      */
-    record Reply(InputStream data, List<BlockFile> files) implements Closeable {
+    static final class Reply implements Closeable {
+        final InputStream data;
+        final List<BlockFile> files;
+
+        Reply(InputStream data, List<BlockFile> files) {
+            this.data = data;
+            this.files = files;
+        }
+
         @Override
         public void close() throws IOException {
             data.close();
@@ -43,11 +51,11 @@ final class ReadReplyMarshaller implements MethodDescriptor.Marshaller<ReadReply
     @Override
     public Reply parse(InputStream message) {
         try {
-            if (message instanceof Detachable buffers && message instanceof KnownLength && message.markSupported()) {
+            if (message instanceof Detachable && message instanceof KnownLength && message.markSupported()) {
                 message.mark(MAX_PREFIX_BYTES);
                 if (message.read() == DATA_TAG
                         && CodedInputStream.readRawVarint32(message.read(), message) == message.available()) {
-                    return new Reply(buffers.detach(), List.of());
+                    return new Reply(((Detachable) message).detach(), List.of());
                 }
                 // The reply has other fields, such as files or a newer sidecar's, so use the generated parser.
                 message.reset();

@@ -50,7 +50,7 @@ final class Segments {
     static RemoteLogSegmentMetadata fromProto(TopicIdPartition partition, StoredSegment stored) {
         Segment segment = stored.getSegment();
         ByteBuffer id = segment.getId().asReadOnlyByteBuffer();
-        return new RemoteLogSegmentMetadata(
+        var metadata = new RemoteLogSegmentMetadata(
                 new RemoteLogSegmentId(partition, new Uuid(id.getLong(), id.getLong())),
                 segment.getStartOffset(),
                 segment.getEndOffset(),
@@ -60,18 +60,18 @@ final class Segments {
                 Math.toIntExact(stored.getSize()),
                 Optional.empty(),
                 stored.getIsDuplicate() ? COPY_SEGMENT_STARTED : COPY_SEGMENT_FINISHED,
-                segment.getEpochsList().stream().collect(toMap(EpochStart::getEpoch, EpochStart::getStartOffset)),
-                !stored.getHasAborts());
+                segment.getEpochsList().stream().collect(toMap(EpochStart::getEpoch, EpochStart::getStartOffset)));
+        return stored.getHasAborts() ? metadata : KafkaVersions.withNoAborts(metadata);
     }
 
     /** Returns a segment's id, partition and offsets, for messages. */
     static String describe(RemoteLogSegmentMetadata segment) {
-        return "segment %s of %s (offsets %d to %d)"
-                .formatted(
-                        segment.remoteLogSegmentId().id(),
-                        segment.topicIdPartition().topicPartition(),
-                        segment.startOffset(),
-                        segment.endOffset());
+        return String.format(
+                "segment %s of %s (offsets %d to %d)",
+                segment.remoteLogSegmentId().id(),
+                segment.topicIdPartition().topicPartition(),
+                segment.startOffset(),
+                segment.endOffset());
     }
 
     /** Returns the error message for a failed action on a segment, such as "copy". */

@@ -88,7 +88,7 @@ final class SharedBlocks implements AutoCloseable {
         }
         Block block = acquireLoaded(key, file);
         try {
-            int count = block.copy((int) (position - key.position()), into, offset, length);
+            int count = block.copy((int) (position - key.position), into, offset, length);
             if (buffers.recordRead(key, block) >= SEQUENTIAL_BLOCKS) {
                 prefetchAfter(segment, key);
             }
@@ -115,7 +115,7 @@ final class SharedBlocks implements AutoCloseable {
             BlockKey key = current.plus(ahead);
             boolean needsLease = leases.find(key, RENEW_BEFORE_NS) == null;
             boolean isNeeded =
-                    key.position() < segment.segmentSizeInBytes() && (needsLease || buffers.hasSpareBufferFor(key));
+                    key.position < segment.segmentSizeInBytes() && (needsLease || buffers.hasSpareBufferFor(key));
             if (isNeeded && prefetching.add(key)) {
                 try {
                     prefetchThreads.execute(() -> prefetch(segment, key, needsLease));
@@ -135,7 +135,7 @@ final class SharedBlocks implements AutoCloseable {
         try {
             if (needsLease) {
                 // The call asks for one byte, in case the sidecar cannot share the block and sends bytes instead.
-                try (RangeRead call = startRead(segment, key.position(), 1, true)) {
+                try (RangeRead call = startRead(segment, key.position, 1, true)) {
                     call.read(new byte[1], 0, 1);
                     add(segment, call.files());
                 }

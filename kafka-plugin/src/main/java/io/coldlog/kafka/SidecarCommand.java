@@ -86,7 +86,8 @@ final class SidecarCommand {
     }
 
     private static void checkDataDir(Path dataDir, List<Path> logDirs) {
-        if (logDirs.stream().anyMatch(dir -> dataDir.startsWith(dir.toAbsolutePath().normalize()))) {
+        if (logDirs.stream()
+                .anyMatch(dir -> dataDir.startsWith(dir.toAbsolutePath().normalize()))) {
             throw new ConfigException(PREFIX + DATA_DIR + ": " + dataDir + " is in a log dir, where Kafka allows only"
                     + " partitions; choose a directory outside the log dirs");
         }

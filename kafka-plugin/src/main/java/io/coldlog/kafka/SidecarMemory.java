@@ -37,12 +37,12 @@ final class SidecarMemory {
     private long connectedAtNs = System.nanoTime() - RECONNECT_NS;
 
     SidecarMemory(Address address, Transport transport, EventLoopGroup eventLoop) {
-        bootstrap = address instanceof Address.Unix unix && transport == Transport.EPOLL
+        bootstrap = address instanceof Address.Unix && transport == Transport.EPOLL
                 ? new Bootstrap()
                         .group(eventLoop)
                         .channel(EpollDomainSocketChannel.class)
                         .option(EpollChannelOption.DOMAIN_SOCKET_READ_MODE, DomainSocketReadMode.FILE_DESCRIPTORS)
-                        .remoteAddress(new DomainSocketAddress(unix.path() + PATH_SUFFIX))
+                        .remoteAddress(new DomainSocketAddress(((Address.Unix) address).path + PATH_SUFFIX))
                 : null;
     }
 

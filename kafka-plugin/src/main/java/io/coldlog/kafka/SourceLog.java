@@ -66,7 +66,7 @@ final class SourceLog implements Closeable {
         buffer.clear().limit((int) Math.min(buffer.capacity(), size - position));
         while (buffer.hasRemaining()) {
             if (channel.read(buffer, position + buffer.position()) < 0) {
-                throw new EOFException("%s has %d bytes, not %d".formatted(file.getPath(), channel.size(), size));
+                throw new EOFException(String.format("%s has %d bytes, not %d", file.getPath(), channel.size(), size));
             }
         }
         return buffer.flip();

@@ -211,7 +211,7 @@ public final class Broker implements AutoCloseable {
             Files.write(logging, resource.readAllBytes());
         }
         ProcessBuilder builder = new ProcessBuilder(
-                Project.java(), "-Dlog4j2.configurationFile=" + logging.toUri(), "-Djava.io.tmpdir=" + dir);
+                Project.brokerJava(), "-Dlog4j2.configurationFile=" + logging.toUri(), "-Djava.io.tmpdir=" + dir);
         builder.command().addAll(jvmFlags);
         builder.command().addAll(List.of("-cp", Project.brokerClassPath(version), mainClass));
         builder.command().addAll(List.of(args));

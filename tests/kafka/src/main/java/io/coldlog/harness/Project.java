@@ -39,6 +39,11 @@ public final class Project {
         return Path.of(System.getProperty("java.home"), "bin", "java").toString();
     }
 
+    /** Returns the {@code java} executable for brokers: {@code COLDLOG_BROKER_JAVA}, or that of this process. */
+    public static String brokerJava() {
+        return System.getenv().getOrDefault("COLDLOG_BROKER_JAVA", java());
+    }
+
     /** Returns the plugin under test: {@code COLDLOG_JAR}, resolved against the repository root, or Maven's build. */
     public static Path pluginJar() {
         String jar = System.getenv().getOrDefault("COLDLOG_JAR", "kafka-plugin/target/coldlog-kafka-plugin.jar");
@@ -64,7 +69,7 @@ public final class Project {
 
     /** Returns the jar with Kafka's {@code LocalTieredStorage} that suits the broker's version. */
     public static Path localTieredStorageJar() {
-        String name = kafkaVersion().matches("4\\.[0-3]\\..*") ? "test.jar" : "test-fixtures.jar";
+        String name = kafkaVersion().matches("(3\\.9|4\\.[0-3])\\..*") ? "test.jar" : "test-fixtures.jar";
         return requireBuilt(TARGET.resolve("broker/kafka-storage-" + name), "mvn verify");
     }
 

@@ -55,9 +55,12 @@ class EmbeddedSidecarTest {
         newBroker(
                 "both-managers",
                 Map.of(
-                        "rsm.config.config.file", dir.resolve("coldlog.toml").toString(),
-                        "remote.log.metadata.manager.class.name", "io.coldlog.kafka.ColdlogMetadataManager",
-                        "remote.log.metadata.manager.class.path", program.getParent() + "/*"));
+                        "rsm.config.config.file",
+                        dir.resolve("coldlog.toml").toString(),
+                        "remote.log.metadata.manager.class.name",
+                        "io.coldlog.kafka.ColdlogMetadataManager",
+                        "remote.log.metadata.manager.class.path",
+                        program.getParent() + "/*"));
         broker.start();
         Topic history = Topic.create(broker, "history", Map.of());
         List<Entry> old = Workload.produce(history, 4_000);

@@ -94,7 +94,7 @@ class SidecarFaultsTest extends BrokerTest {
 
             assertEquals(2, archive.objects(topic.name(), ".live").size(), "the unconfirmed copy and its repeat");
             assertEquals(List.of(), archive.objects(topic.name(), ".gone"));
-            boolean beforeRetriable = Project.kafkaVersion().matches("4\\.[01]\\..*");
+            boolean beforeRetriable = Project.kafkaVersion().matches("(3\\.9|4\\.[01])\\..*");
             broker.awaitLog(mark, beforeRetriable ? "UnconfirmedCopy" : "Copy failed with retriable error");
             Replay.assertAllRecords(topic, records);
             archive.assertCat(records, topic.name());
