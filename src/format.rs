@@ -9,7 +9,9 @@ pub use coldlog_core::cluster::status::{format_age as age, format_duration as du
 /// The text for a value that is not known.
 pub const UNKNOWN: &str = "unknown";
 /// The headings of the cells that [`figures`] returns.
-pub const FIGURE_HEADINGS: [&str; 6] = ["Archived", "Lag", "Lag offsets", "Lag time", "Last upload", "Cache hits"];
+pub const FIGURE_HEADINGS: [&str; 6] = ["Stored", "Lag", "Lag offsets", "Lag time", "Last upload", "Cache hits"];
+/// The headings of the cells that [`at_risk`] returns.
+pub const AT_RISK_HEADINGS: [&str; 3] = ["At risk", "Records at risk", "Oldest"];
 
 /// Formats a value with `show`, or returns `unknown`.
 pub fn or_unknown<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
@@ -43,8 +45,41 @@ pub fn figures(figures: Option<&v1::Figures>, now_ms: i64) -> [String; 6] {
             None if archived_bytes == Some(0) => "none".into(),
             at_ms => or_unknown(at_ms, |at_ms| age(at_ms, now_ms)),
         },
-        or_unknown(cache_hit_rate, |rate| format!("{:.0}%", 100.0 * rate)),
+        cache_hit_rate.map_or("no reads".into(), |rate| format!("{:.0}%", 100.0 * rate)),
     ]
+}
+
+/// Formats the records that exist only on the brokers, in the order of [`AT_RISK_HEADINGS`].
+pub fn at_risk(at_risk: Option<v1::AtRisk>) -> [String; 3] {
+    [
+        or_unknown(at_risk, |at_risk| bytes(at_risk.bytes)),
+        or_unknown(at_risk, |at_risk| at_risk.offsets.to_string()),
+        match at_risk {
+            Some(v1::AtRisk { bytes: 0, .. }) => "none".into(),
+            _ => or_unknown(at_risk.and_then(|at_risk| at_risk.age_ms), duration),
+        },
+    ]
+}
+
+/// Says what would be lost with the brokers' disks.
+pub fn cluster_at_risk(cluster: &v1::Cluster) -> String {
+    let describe = |at_risk: v1::AtRisk| {
+        let oldest =
+            at_risk.age_ms.filter(|_| at_risk.bytes > 0).map(|ms| format!(", the oldest written {} ago", duration(ms)));
+        format!("{} in {} records{}", bytes(at_risk.bytes), at_risk.offsets, oldest.unwrap_or_default())
+    };
+    let Some(all) = cluster.at_risk else { return "What would be lost with the brokers is unknown.".into() };
+    if all.bytes == 0 {
+        return "If the brokers were lost now, the archive would have every record.".into();
+    }
+    let archived = cluster.at_risk_in_archived_topics.filter(|archived| *archived != all);
+    let part = archived.map(|archived| format!(" Of that, the archived topics have {}.", describe(archived)));
+    format!("If the brokers were lost now, you would lose {}.{}", describe(all), part.unwrap_or_default())
+}
+
+/// Formats a cost in dollars.
+pub fn money(cost: Option<f64>) -> String {
+    or_unknown(cost, |cost| format!("${cost:.2}"))
 }
 
 /// Formats the age, stage and message of the latest error, if there is one.

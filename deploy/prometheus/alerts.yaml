@@ -18,6 +18,22 @@ groups:
         annotations:
           summary: The unarchived segments of {{ $labels.topic }} on {{ $labels.instance }} keep growing.
 
+      # The replica whose segments end where the archived ones do has the lowest age, but a topic's partitions have
+      # different leaders. The highest age is therefore an upper bound.
+      - alert: ColdlogRecordsAtRisk
+        expr: max by (job, topic) (coldlog_at_risk_seconds{archived="true"}) > 24 * 3600
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.topic }} has records that have existed only on the brokers for over a day."
+
+      - alert: ColdlogCacheFailing
+        expr: coldlog_cache_failing == 1
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot write to its disk cache."
+
       - alert: ColdlogStoreDown
         expr: coldlog_store_up == 0
         for: 2m

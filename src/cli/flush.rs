@@ -110,7 +110,7 @@ fn describe(job: &v1::Job) -> String {
     let outcome = match job.state.as_str() {
         "done" if job.mirror => "is done: every record that was readable when the flush began is in its table",
         "done" => {
-            "is done: in each enabled topic, every segment that was closed and committed when the flush began is archived"
+            "is done: every segment that was closed, committed and due for upload when the flush began is archived"
         }
         "expired" => "began over a day ago, and its progress is no longer tracked; run `coldlog flush` again",
         "blind" => "cannot be finished: some sidecars will never report",

@@ -63,6 +63,7 @@ async fn list_topics(node: &Node, json: bool) -> Result<CommandOutcome> {
         }
     }
     let bytes = |topic: &ArchivedTopic| topic.segments().map(|entry| entry.size).sum::<u64>();
+    let stored_bytes = |topic: &ArchivedTopic| topic.segments().map(|entry| entry.stored_size).sum::<u64>();
     if json {
         let describe = |topic: &ArchivedTopic| {
             json!({
@@ -71,6 +72,7 @@ async fn list_topics(node: &Node, json: bool) -> Result<CommandOutcome> {
                 "partitions": topic.partitions.len(),
                 "segments": topic.segments().count(),
                 "bytes": bytes(topic),
+                "stored_bytes": stored_bytes(topic),
             })
         };
         output::print(topics.iter().map(describe).collect::<Value>())?;
@@ -82,10 +84,11 @@ async fn list_topics(node: &Node, json: bool) -> Result<CommandOutcome> {
                 topic.partitions.len().to_string(),
                 topic.segments().count().to_string(),
                 ByteSize(bytes(topic)).to_string(),
+                ByteSize(stored_bytes(topic)).to_string(),
                 format::time(topic.segments().map(|entry| entry.max_timestamp).max().unwrap_or(-1)),
             ]
         };
-        let columns = ["TOPIC", "ID", ">PARTITIONS", ">SEGMENTS", ">SIZE", "NEWEST RECORD"];
+        let columns = ["TOPIC", "ID", ">PARTITIONS", ">SEGMENTS", ">SIZE", ">STORED", "NEWEST RECORD"];
         output::print(output::table(columns, topics.iter().map(row)))?;
     }
     Ok(verdict)

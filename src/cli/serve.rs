@@ -122,6 +122,12 @@ impl Serve {
             output::print(format_args!("Serving {} on {address}{page}", node.archive.stores.default_store()))?;
         }
 
+        if self.log_dir.is_empty() {
+            tracing::warn!(
+                "without --log-dir, lag is unknown, a flush cannot finish, and the broker must stream each upload; pass \
+                 each of the broker's log.dirs"
+            );
+        }
         config.policies.warnings().values().for_each(|warning| tracing::warn!("{warning}"));
         if let Some(path) = &common.config {
             let on_tcp = matches!(address, Address::Tcp(_));

@@ -70,7 +70,8 @@ fn describe(cluster: &v1::Cluster, with_partitions: bool) -> String {
         state: topic.state.clone(),
         figures: topic.figures.as_ref(),
     });
-    let mut parts = Vec::new();
+    let mut parts = vec![format::cluster_at_risk(cluster)];
+    parts.extend((!cluster.topics.is_empty()).then(|| at_risk_table(&cluster.topics)));
     let mut errors = Vec::new();
     let tables: [(_, Vec<_>); 3] =
         [("sidecar", sidecars.collect()), ("store", stores.collect()), ("topic", topics.collect())];
@@ -94,9 +95,33 @@ fn describe(cluster: &v1::Cluster, with_partitions: bool) -> String {
     }
     let pauses = format::pauses(cluster).collect();
     let problems = cluster.problems.iter().map(|problem| format!("Problem: {problem}")).collect();
-    parts
-        .extend([errors, pauses, problems].into_iter().filter(|lines| !lines.is_empty()).map(|lines| lines.join("\n")));
+    let unknowns = cluster.unknown_reasons.clone();
+    parts.extend(
+        [unknowns, errors, pauses, problems]
+            .into_iter()
+            .filter(|lines| !lines.is_empty())
+            .map(|lines| lines.join("\n")),
+    );
     parts.join("\n\n")
+}
+
+fn at_risk_table(topics: &[v1::TopicStatus]) -> String {
+    let row = |topic: &v1::TopicStatus| {
+        let [bytes, records, oldest] = format::at_risk(topic.at_risk);
+        let stored =
+            format::or_unknown(topic.figures.as_ref().and_then(|figures| figures.archived_bytes), format::bytes);
+        [
+            topic.topic.clone(),
+            topic.state.clone(),
+            bytes,
+            records,
+            oldest,
+            stored,
+            format::money(topic.monthly_storage_cost),
+        ]
+    };
+    let [bytes, records, oldest] = &format::AT_RISK_HEADINGS.map(|heading| format!(">{}", heading.to_uppercase()));
+    output::table(["TOPIC", "STATE", bytes, records, oldest, ">STORED", ">MONTHLY COST"], topics.iter().map(row))
 }
 
 fn figure_table(kind: &str, rows: &[FigureRow], now_ms: i64) -> String {
@@ -149,13 +174,23 @@ fn partition_table(topic: &v1::TopicStatus) -> String {
             format::or_unknown(archived, offsets),
             format::or_unknown(archived, |_| partition.gaps.len().to_string()),
             format::or_unknown(partition.local, offsets),
+            format::or_unknown(partition.at_risk, |at_risk| at_risk.offsets.to_string()),
             format::or_unknown(partition.lag, |lag| format::bytes(lag.bytes)),
             format::or_unknown(partition.lag, |lag| lag.offsets.to_string()),
             format::or_unknown(partition.lag, |lag| format::duration(lag.age_ms)),
         ]
     };
-    let columns =
-        ["PARTITION", "STATE", "ARCHIVED OFFSETS", ">GAPS", "LOCAL OFFSETS", ">LAG", ">LAG OFFSETS", ">LAG TIME"];
+    let columns = [
+        "PARTITION",
+        "STATE",
+        "ARCHIVED OFFSETS",
+        ">GAPS",
+        "LOCAL OFFSETS",
+        ">RECORDS AT RISK",
+        ">LAG",
+        ">LAG OFFSETS",
+        ">LAG TIME",
+    ];
     let quota =
         topic.quota_bytes.map(|quota| format!("\nThe topic's quota is {}.", format::bytes(quota))).unwrap_or_default();
     output::table(columns, topic.partitions.iter().map(row)) + &quota

@@ -17,10 +17,11 @@ use coldlog_core::{
     index::{BrokerState, Partition},
     maintenance,
     read::SegmentChunk,
+    sidecar::TopicTiering,
     upload::{LogSource, UploadRequest},
 };
 use coldlog_format::{
-    kafka::{Offset, Uuid, batch::NO_TIMESTAMP, checkpoint, epochs::Epochs},
+    kafka::{Offset, Topic, Uuid, batch::NO_TIMESTAMP, checkpoint, epochs::Epochs},
     segment::{BLOCK_BYTES, BrokerMetadata, DeleteReason, Origin, SegmentKey},
 };
 use futures::{StreamExt, stream, stream::BoxStream};
@@ -217,8 +218,13 @@ impl Segments for Services {
                     .map(|history| BrokerState::from_checkpoints(history, replica.log_start_offset.map(Offset)));
                 Ok((translate::partition_id(replica.partition)?, state.unwrap_or_default()))
             };
-            let replicas = blocking(move || request.into_inner().replicas.into_iter().map(state).collect()).await?;
-            self.monitor.broker.set_plugin_report(cluster, replicas);
+            let tiering = |v1::TopicTiering { topic, is_tiered, copy_lag_ms, copy_lag_bytes }| {
+                Ok((Topic::new(&topic)?, TopicTiering { is_tiered, copy_lag_ms, copy_lag_bytes }))
+            };
+            let v1::ReportRequest { replicas, topics } = request.into_inner();
+            let topics = topics.into_iter().map(tiering).collect::<Result<_>>()?;
+            let replicas = blocking(move || replicas.into_iter().map(state).collect()).await?;
+            self.monitor.broker.set_plugin_report(cluster, replicas, topics);
             Ok(v1::ReportResponse::default())
         })
         .await

@@ -16,7 +16,7 @@ type Rate = fn(&v1::Throughput) -> f64;
 /// Draws a bar that shows which of a partition's offsets are archived, only on the brokers, or missing.
 pub fn offsets(partition: &v1::PartitionStatus) -> Markup {
     let v1::PartitionStatus { archived, local, gaps, .. } = partition;
-    let ranges = || archived.iter().chain(local);
+    let ranges = || archived.iter().chain(local).filter(|range| range.start < range.end);
     let start = ranges().map(|range| range.start).min();
     let end = ranges().map(|range| range.end).max();
     let percent = |offset: i64| match start.zip(end) {
@@ -36,6 +36,7 @@ pub fn offsets(partition: &v1::PartitionStatus) -> Markup {
     html! {
         div.partition {
             span.number { (partition.partition) }
+            span class={ "word " (partition.state) } { (partition.state) }
             svg role="img" aria-label=(partition.state) {
                 @if let Some(local) = local {
                     (bar("local", "only on brokers", local, 0, 10))
@@ -44,8 +45,7 @@ pub fn offsets(partition: &v1::PartitionStatus) -> Markup {
                 @if let Some(archived) = archived { (bar("archived", "archived", archived, 0, 10)) }
                 @for gap in gaps.iter().take(MAX_GAPS) { (bar("gap", "gap", gap, 0, 10)) }
             }
-            span.number.quiet { @if let Some((start, end)) = start.zip(end) { (start) " – " (end) } }
-            span class={ "word " (partition.state) } { (partition.state) }
+            span.number.quiet { @if let Some((start, end)) = start.zip(end).filter(|(start, end)| start < end) { "offsets " (start) " to " (end - 1) } }
         }
     }
 }

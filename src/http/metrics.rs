@@ -2,9 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use coldlog_api::v1;
 use coldlog_common::runtime;
 use coldlog_core::{
-    cluster::{Heartbeat, status::total_lag},
+    cluster::{
+        Heartbeat,
+        status::{total_at_risk, total_lag},
+    },
     control::{Control, QUOTA_EXCEEDED},
     gauges::{Gauges, Labels, labels},
     policy::TransferRates,
@@ -35,6 +39,7 @@ pub fn gauges(monitor: &SidecarMonitor) -> Gauges {
     let mut gauges = Gauges::for_node(&monitor.node, &heartbeat.name);
     add_process(&mut gauges, &monitor.node.uploader, &heartbeat);
     add_lag(&mut gauges, &heartbeat);
+    add_at_risk(&mut gauges, &heartbeat);
     add_pauses_and_quotas(&mut gauges, &monitor.node.control, &heartbeat);
     add_limits(&mut gauges, &monitor.node.control, &heartbeat);
     gauges
@@ -60,6 +65,8 @@ fn add_process(gauges: &mut Gauges, uploader: &Uploader, heartbeat: &Heartbeat) 
         .iter()
         .filter_map(|(name, store)| Some((labels([("store", name)]), u8::from(store.is_up?).into())));
     gauges.add("store_up", "1 if the latest probe could read the store's marker, otherwise 0", stores);
+    let help = "1 if the disk cache cannot be opened or its latest write failed, otherwise 0";
+    gauges.add_unlabelled("cache_failing", help, u8::from(heartbeat.cache_error.is_some()).into());
     let disks = || heartbeat.disks.iter().map(|disk| (labels([("log_dir", &disk.log_dir)]), disk));
     gauges.add(
         "disk_free_bytes",
@@ -91,6 +98,33 @@ fn add_lag(gauges: &mut Gauges, heartbeat: &Heartbeat) {
     gauges.add("lag_offsets", help, lags().map(|(topic, lag)| (topic, lag.offsets as f64)));
     let help = "Time since the last write to the oldest closed, committed segment on this broker that is not archived";
     gauges.add("lag_seconds", help, lags().map(|(topic, lag)| (topic, lag.age_ms as f64 / 1000.0)));
+}
+
+fn add_at_risk(gauges: &mut Gauges, heartbeat: &Heartbeat) {
+    let mut by_topic = BTreeMap::<(bool, &str), Vec<_>>::new();
+    for replica in heartbeat.partitions.iter().flatten() {
+        let is_enabled = heartbeat.topics.get(&replica.name.topic).is_none_or(|topic| topic.is_enabled);
+        by_topic.entry((is_enabled && !replica.is_untiered, &replica.name.topic)).or_default().push(replica.at_risk);
+    }
+    let known = by_topic.into_iter().filter_map(|(key, parts)| Some((key, total_at_risk(parts)?)));
+    let (mut totals, rest) = split_highest(known, |(_, at_risk)| at_risk.bytes as f64);
+    for is_archived in [false, true] {
+        let parts: Vec<_> =
+            rest.iter().filter(|((kind, _), _)| *kind == is_archived).map(|(_, part)| Some(*part)).collect();
+        let total = (!parts.is_empty()).then(|| total_at_risk(parts)).flatten();
+        totals.extend(total.map(|total| ((is_archived, "(other)"), total)));
+    }
+    let series = |value: fn(&v1::AtRisk) -> f64| {
+        totals.iter().map(move |((is_archived, topic), at_risk)| {
+            (labels([("topic", topic), ("archived", &is_archived.to_string())]), value(at_risk))
+        })
+    };
+    let help = "Size of the segments on this broker, including active ones, whose records are not all archived";
+    gauges.add("at_risk_bytes", help, series(|at_risk| at_risk.bytes as f64));
+    let help = "Committed offsets on this broker that are not archived";
+    gauges.add("at_risk_offsets", help, series(|at_risk| at_risk.offsets as f64));
+    let help = "Age of the oldest record on this broker that is not archived";
+    gauges.add("at_risk_seconds", help, series(|at_risk| at_risk.age_ms.unwrap_or(0) as f64 / 1000.0));
 }
 
 fn add_pauses_and_quotas(gauges: &mut Gauges, control: &Control, heartbeat: &Heartbeat) {
@@ -154,7 +188,6 @@ fn add_limits(gauges: &mut Gauges, control: &Control, heartbeat: &Heartbeat) {
 
 #[cfg(test)]
 mod tests {
-    use coldlog_api::v1;
     use coldlog_core::cluster::{PartitionName, PartitionReport};
 
     use super::*;

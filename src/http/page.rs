@@ -1,7 +1,7 @@
 //! Renders the status page. The page has no scripts, and the template escapes every value.
 
 use coldlog_api::v1;
-use coldlog_core::cluster::status::total_lag;
+use coldlog_core::cluster::status::{is_archived, total_lag};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::charts;
@@ -11,6 +11,8 @@ use crate::format;
 const MAX_BARS: usize = 5000;
 /// If the cluster has more partitions than this, healthy topics start collapsed.
 const MAX_EXPANDED_BARS: usize = 64;
+/// Kafka looks for segments to upload every 30 s, so a busy cluster always has lag that is younger than this.
+const USUAL_LAG_MS: u64 = 5 * 60_000;
 
 /// Renders the whole page. `sidecar` is the name of the sidecar that serves it.
 pub fn render(cluster: &v1::Cluster, sidecar: &str) -> Markup {
@@ -39,6 +41,7 @@ pub fn render(cluster: &v1::Cluster, sidecar: &str) -> Markup {
                 (sidecars(cluster))
                 (stores(cluster))
                 @if !cluster.mirrors.is_empty() { (mirrors(cluster)) }
+                @for reason in &cluster.unknown_reasons { p.quiet.reason { (reason) } }
             }
         }
     }
@@ -58,16 +61,18 @@ fn summarize(cluster: &v1::Cluster) -> Summary {
     let count = |state: &str| partitions(cluster).filter(|partition| partition.state == state).count();
     let plural = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     let summary = |css_class, text| Summary { css_class, text };
+    let overdue =
+        partitions(cluster).filter(|partition| partition.lag.is_some_and(|lag| lag.age_ms > USUAL_LAG_MS)).count();
     if !cluster.problems.is_empty() {
         summary("failing", plural(cluster.problems.len(), "problem"))
-    } else if count("behind") > 0 {
-        summary("behind", format!("{} behind", plural(count("behind"), "partition")))
+    } else if overdue > 0 {
+        summary("behind", format!("{} over 5 min behind", plural(overdue, "partition")))
     } else if count("unknown") > 0 {
         summary("unknown", format!("lag unknown for {}", plural(count("unknown"), "partition")))
-    } else if count("ok") == 0 {
-        summary("unknown", "nothing to archive yet".into())
+    } else if count("ok") + count("behind") == 0 {
+        summary("unknown", "no topic is being archived".into())
     } else {
-        summary("ok", "every closed segment is archived".into())
+        summary("ok", "uploads are keeping up".into())
     }
 }
 
@@ -75,11 +80,12 @@ fn overview(cluster: &v1::Cluster) -> Markup {
     let store_figures = || cluster.stores.iter().map(|store| store.figures.clone().unwrap_or_default());
     let archived: Option<u64> = store_figures().map(|figures| figures.archived_bytes).sum();
     let lag = total_lag(store_figures().map(|figures| figures.lag));
-    let money = |cost| format::or_unknown(cost, |cost: f64| format!("${cost:.2}"));
+    let money = format::money;
     html! {
         section.overview {
+            p #at-risk { (format::cluster_at_risk(cluster)) }
             dl {
-                div { dt { "Archived" } dd { (format::or_unknown(archived, format::bytes)) } }
+                div { dt { "Stored" } dd { (format::or_unknown(archived, format::bytes)) } }
                 div { dt { "Lag" } dd { (format::or_unknown(lag, |lag| format::bytes(lag.bytes))) } }
                 div { dt { "Estimated monthly storage cost" } dd #storage-cost { (money(cluster.monthly_storage_cost)) } }
                 div { dt { "Estimated monthly request cost" } dd #request-cost { (money(cluster.monthly_request_cost)) } }
@@ -90,9 +96,9 @@ fn overview(cluster: &v1::Cluster) -> Markup {
 }
 
 fn topics(cluster: &v1::Cluster) -> Markup {
-    let is_healthy = |topic: &v1::TopicStatus| ["ok", "off"].contains(&topic.state.as_str());
+    let is_healthy = |topic: &v1::TopicStatus| topic.state == "ok" || !is_archived(&topic.state);
     let mut topics: Vec<&v1::TopicStatus> = cluster.topics.iter().collect();
-    topics.sort_by_key(|topic| is_healthy(topic));
+    topics.sort_by_key(|topic| (is_healthy(topic), !is_archived(&topic.state)));
     let is_small = partitions(cluster).count() <= MAX_EXPANDED_BARS;
     let bars = topics.iter().scan(MAX_BARS, |bars_left, topic| {
         let shown = topic.partitions.len().min(*bars_left);
@@ -106,17 +112,19 @@ fn topics(cluster: &v1::Cluster) -> Markup {
                 span.legend { i.archived {} "archived" i.local {} "only on brokers" i.gap {} "gap" i.kept {} "still local" }
             }
             table {
-                (headings(&["Topic", "State"], &["Quota"]))
+                (headings(&["Topic", "State"], &format::AT_RISK_HEADINGS, &["Monthly cost", "Quota"]))
                 @for (topic, shown) in bars {
                     tbody.topic {
                         tr {
                             th { (topic.topic) }
                             td { (state(&topic.state)) }
+                            @for cell in format::at_risk(topic.at_risk) { (number(&cell)) }
                             (figures(topic.figures.as_ref(), cluster.at_ms))
+                            (number(&format::money(topic.monthly_storage_cost)))
                             td.number { (topic.quota_bytes.map_or("none".into(), format::bytes)) }
                         }
                         (last_error(topic.figures.as_ref(), cluster.at_ms))
-                        tr { td colspan="9" {
+                        tr { td colspan="13" {
                             details open[is_small || !is_healthy(topic)] {
                                 summary { (topic.partitions.len()) @if topic.partitions.len() == 1 { " partition" } @else { " partitions" } }
                                 @for partition in topic.partitions.iter().take(shown) { (charts::offsets(partition)) }
@@ -135,7 +143,7 @@ fn sidecars(cluster: &v1::Cluster) -> Markup {
         section {
             h2 { "Sidecars" }
             table {
-                (headings(&["Sidecar", "State"], &["Disk free", "Full in", "Version"]))
+                (headings(&["Sidecar", "State"], &[], &["Disk free", "Full in", "Version"]))
                 @for sidecar in &cluster.sidecars {
                     tbody.sidecar {
                         tr {
@@ -160,7 +168,7 @@ fn stores(cluster: &v1::Cluster) -> Markup {
         section {
             h2 { "Stores" }
             table {
-                (headings(&["Store", "State"], &[]))
+                (headings(&["Store", "State"], &[], &[]))
                 @for store in &cluster.stores {
                     tbody.store {
                         tr {
@@ -198,12 +206,12 @@ fn mirrors(cluster: &v1::Cluster) -> Markup {
     }
 }
 
-/// Renders a table's header, with the given headings before and after those of the figures.
-fn headings(before: &[&str], after: &[&str]) -> Markup {
+/// Renders a table's header, with the headings of its text columns, and of the numbers around the figures.
+fn headings(texts: &[&str], before: &[&str], after: &[&str]) -> Markup {
     html! {
         thead { tr {
-            @for heading in before { th { (heading) } }
-            @for heading in format::FIGURE_HEADINGS.iter().chain(after) { th.number { (heading) } }
+            @for heading in texts { th { (heading) } }
+            @for heading in before.iter().chain(&format::FIGURE_HEADINGS).chain(after) { th.number { (heading) } }
         } }
     }
 }
@@ -221,5 +229,5 @@ fn figures(figures: Option<&v1::Figures>, now_ms: i64) -> Markup {
 }
 
 fn last_error(figures: Option<&v1::Figures>, now_ms: i64) -> Markup {
-    html! { @if let Some(error) = format::last_error(figures, now_ms) { tr { td.error colspan="11" { "Last error " (error) } } } }
+    html! { @if let Some(error) = format::last_error(figures, now_ms) { tr { td.error colspan="13" { "Last error " (error) } } } }
 }

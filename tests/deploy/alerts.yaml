@@ -151,3 +151,21 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: a, table: t }
             exp_annotations: { summary: "The metadata of t is over 10 MB." }
+  - interval: 1m
+    input_series:
+      - { series: 'coldlog_at_risk_seconds{instance="a",topic="t",archived="true"}', values: '86401+60x15' }
+      - { series: 'coldlog_at_risk_seconds{instance="a",topic="busy",archived="true"}', values: '0+60x15' }
+      - { series: 'coldlog_at_risk_seconds{instance="a",topic="scratch",archived="false"}', values: '900000+60x15' }
+      - { series: 'coldlog_cache_failing{instance="a"}', values: '1x15' }
+      - { series: 'coldlog_cache_failing{instance="b"}', values: '0 1x14' }
+    alert_rule_test:
+      - alertname: ColdlogRecordsAtRisk
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: warning, topic: t }
+            exp_annotations: { summary: "t has records that have existed only on the brokers for over a day." }
+      - alertname: ColdlogCacheFailing
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations: { summary: "a cannot write to its disk cache." }

@@ -99,7 +99,11 @@ async fn the_advertised_epoch_does_not_fall_when_a_topic_is_created_again() {
     let second = accepted_epoch(&mut client, 80).await;
     assert!(second > first);
     archive.seed([&Log::with_records("orders", 10).segment(0..10)]).await;
-    until("the new topic", async || client.offset("orders", LATEST).await == Ok(10)).await;
+    until("the new topic", async || {
+        client.leader_epoch("orders").await;
+        client.offset("orders", LATEST).await == Ok(10)
+    })
+    .await;
     assert!(client.leader_epoch("orders").await >= second);
 }
 

@@ -3,14 +3,19 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
-    io::ErrorKind,
+    io::{ErrorKind, Read},
     os::unix::fs::{DirEntryExt, MetadataExt},
     path::{Path, PathBuf},
-    time::Duration,
+    time::{Duration, UNIX_EPOCH},
 };
 
 use coldlog_common::error::{Context, Error, Result, bail};
-use coldlog_format::kafka::{ClusterId, Offset, PartitionId, Topic, checkpoint, epochs::Epochs};
+use coldlog_format::kafka::{
+    ClusterId, Offset, PartitionId, Topic,
+    batch::{HEADER_BYTES, Header},
+    checkpoint,
+    epochs::Epochs,
+};
 
 const EPOCHS_FILE: &str = "leader-epoch-checkpoint";
 const HIGH_WATERMARKS_FILE: &str = "replication-offset-checkpoint";
@@ -265,6 +270,19 @@ fn list_logs(path: &Path) -> Result<LogListing> {
     // The log cleaner first removes the segment that has the same base offset as the swap file.
     let pending_swap = swaps.into_iter().find(|swap| logs.binary_search_by_key(swap, |log| log.base_offset).is_err());
     Ok(LogListing { logs, pending_swap })
+}
+
+/// Estimates when a segment's first record was written: at its timestamp, unless the file's own times rule that out.
+/// Producers choose timestamps, and can send old records.
+pub fn first_write_ms(log: &Path) -> Option<i64> {
+    let mut file = fs::File::open(log).ok()?;
+    let metadata = file.metadata().ok()?;
+    let created_ms = metadata.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    let mut header = [0; HEADER_BYTES];
+    let timestamp =
+        file.read_exact(&mut header).ok().and_then(|()| Header::parse(&header).ok()).map(|it| it.max_timestamp);
+    let estimate = timestamp.filter(|ms| *ms >= 0).max(created_ms.map(|time| time.as_millis() as i64))?;
+    Some(estimate.min(modified_ms(&metadata)))
 }
 
 fn modified_ms(metadata: &fs::Metadata) -> i64 {

@@ -13,9 +13,10 @@ use super::Finding;
 /// Checks that the data directory is writable and has space for the disk cache.
 pub fn check_data_dir(path: &Path, cache_bytes: u64) -> Vec<Finding> {
     let subject = &format!("data dir {}", path.display());
-    // If the directory is missing, its nearest existing ancestor is tested. Creating the directory would make this user
-    // its owner, and `serve` might then be unable to write to it.
-    let existing = path.ancestors().find(|directory| directory.exists()).unwrap_or(Path::new("."));
+    // The cache can be a disk of its own. If it is missing, its nearest existing ancestor is tested. Creating it would
+    // make this user its owner, and `serve` might then be unable to write to it.
+    let cache = path.join("cache");
+    let existing = cache.ancestors().find(|directory| directory.exists()).unwrap_or(Path::new("."));
     let probe = existing.join(format!(".coldlog-doctor-{:x}", runtime::random()));
     if let Err(error) = fs::write(&probe, "").and_then(|()| fs::remove_file(&probe)).context(existing.display()) {
         return vec![Finding::failed(
@@ -27,7 +28,7 @@ pub fn check_data_dir(path: &Path, cache_bytes: u64) -> Vec<Finding> {
     }
     let mut findings = vec![Finding::ok(subject, "write", existing.display())];
     if let Ok(space) = rustix::fs::statvfs(existing) {
-        let files = fs::read_dir(path.join("cache")).into_iter().flatten().flatten();
+        let files = fs::read_dir(&cache).into_iter().flatten().flatten();
         let cached: u64 = files.filter_map(|file| file.metadata().ok()).map(|status| status.len()).sum();
         let available = space.f_bavail.saturating_mul(space.f_frsize) + cached;
         let detail = format!("{} available for a cache of {}", ByteSize(available), ByteSize(cache_bytes));

@@ -8,6 +8,7 @@ use std::{
 use bytesize::ByteSize;
 use coldlog_common::error::Result;
 use coldlog_core::{
+    cluster::{Heartbeat, StatusObject},
     config::Config,
     control::Target,
     index::{Archive, Index},
@@ -105,12 +106,16 @@ pub async fn run(topic: Option<Topic>, common: &GlobalOptions, config: &Config) 
         Some(topic) => vec![topic.clone()],
         None => node.index.current_topic_names().await.map_err(warn_unreadable).unwrap_or_default(),
     };
-    let explain = async |topic| {
-        explain(
-            &node.archive,
-            topic,
-            segment_origins(&node.index, topic).await.map_err(warn_unreadable).unwrap_or_default(),
-        )
+    let on_brokers = topics_on_brokers(&node.archive).await.ok();
+    let explain = async |topic: &Topic| {
+        let origins = segment_origins(&node.index, topic).await.map_err(warn_unreadable).ok();
+        let is_unknown = origins.as_ref().is_some_and(BTreeSet::is_empty)
+            && on_brokers.as_ref().is_some_and(|names| !names.contains(topic.as_str()));
+        let mut explanation = explain(&node.archive, topic, origins.unwrap_or_default());
+        explanation.warnings.extend(is_unknown.then(|| {
+            format!("{topic}: neither the archive nor any sidecar has this topic; check its spelling unless it is yet to be created")
+        }));
+        explanation
     };
     let explained: Vec<Explanation> = stream::iter(&topics).map(explain).buffered(PARALLEL_TOPICS).collect().await;
     let mut warnings: Vec<String> = config.policies.warnings().into_values().collect();
@@ -139,6 +144,16 @@ pub async fn run(topic: Option<Topic>, common: &GlobalOptions, config: &Config) 
         output::print_note(format_args!("warning: {warning}"));
     }
     Ok(CommandOutcome::Success)
+}
+
+/// Returns the names of the topics in the sidecars' heartbeats.
+async fn topics_on_brokers(archive: &Archive) -> Result<BTreeSet<String>> {
+    Ok(Heartbeat::read_all(archive)
+        .await?
+        .into_values()
+        .flatten()
+        .flat_map(|heartbeat| heartbeat.topics.into_keys())
+        .collect())
 }
 
 /// Returns the origins of a topic's segments: the plugin, the Tiering API or `coldlog tier`.
@@ -222,7 +237,8 @@ fn summary_row(topic: &Explanation) -> [String; 8] {
         match topic.retention_owner {
             // The policy's retention does not apply, and "forever" would suggest that Kafka deletes nothing.
             Some(RetentionOwner::Kafka) => "set in Kafka".into(),
-            _ => format_retention(topic.retention, "forever"),
+            Some(RetentionOwner::Coldlog) => format_retention(topic.retention, "forever"),
+            _ => format!("{}, except for what Kafka tiers", format_retention(topic.retention, "forever")),
         },
         owner.into(),
     ]

@@ -110,8 +110,8 @@ fn range_to_proto(heartbeat: &Heartbeat, range: &UnflushedRange, note: String) -
     }
 }
 
-/// Returns the unarchived data on a sidecar's broker that the flush does not wait for: active and newer segments, and
-/// disabled topics.
+/// Returns the unarchived data on a sidecar's broker that the flush does not wait for: active, newer and held-back
+/// segments, and topics that are not archived.
 fn uncovered_tail(heartbeat: &Heartbeat, progress: &FlushProgress, topic: Option<&str>) -> Vec<v1::Unarchived> {
     let remaining: BTreeMap<_, _> = progress.remaining.iter().map(|range| (&range.partition, range)).collect();
     let tail = |replica: &PartitionReport| {
@@ -119,6 +119,12 @@ fn uncovered_tail(heartbeat: &Heartbeat, progress: &FlushProgress, topic: Option
         let start_offset = covered.map_or(replica.unarchived_from, |range| range.end);
         let covered_bytes = covered.map_or(0, |range| range.bytes);
         let is_disabled = heartbeat.topics.get(&replica.name.topic).is_some_and(|topic| !topic.is_enabled);
+        let note = match () {
+            () if is_disabled => "its policy has enabled = false",
+            () if replica.is_untiered => "Kafka does not tier it",
+            () if replica.is_held_back => "Kafka holds it back; to upload it now, set remote.copy.lag.ms=0",
+            () => "",
+        };
         Some(v1::Unarchived {
             sidecar: heartbeat.name.clone(),
             topic: replica.name.topic.clone(),
@@ -126,7 +132,7 @@ fn uncovered_tail(heartbeat: &Heartbeat, progress: &FlushProgress, topic: Option
             start_offset: start_offset.0,
             end_offset: replica.high_watermark.filter(|end| *end > start_offset).map(|end| end.0),
             bytes: replica.unarchived_bytes.checked_sub(covered_bytes).filter(|bytes| *bytes > 0)?,
-            note: if is_disabled { "its policy has enabled = false" } else { "" }.into(),
+            note: note.into(),
         })
     };
     let replicas = heartbeat.partitions.iter().flatten();

@@ -29,6 +29,7 @@ use super::{
     key::Key,
     lru::{SegmentedLru, Usage},
 };
+use crate::throttled_log::warn_throttled;
 
 const QUEUED_WRITES: usize = 16;
 /// How long a slow disk may delay a download. After that, the block is not written to disk.
@@ -67,25 +68,31 @@ struct CacheDirectory {
     limit: u64,
     /// The length of each file.
     entries: Mutex<SegmentedLru<Key, u64>>,
+    /// The error of the latest write, if it failed.
+    write_error: Mutex<Option<String>>,
 }
 
 impl DiskCache {
     /// Loads the existing files in the directory, and starts the writer thread.
     pub async fn open(directory: &Path, limit: u64) -> Result<Self> {
         let entries = Mutex::new(SegmentedLru::new(limit, limit / 4 * 3));
-        let files = Arc::new(CacheDirectory { directory: std::path::absolute(directory)?, limit, entries });
+        let files = Arc::new(CacheDirectory {
+            directory: std::path::absolute(directory)?,
+            limit,
+            entries,
+            write_error: Mutex::default(),
+        });
         let (writes, mut queue) = mpsc::channel(QUEUED_WRITES);
         let writer = files.clone();
         blocking(move || {
             writer.load()?;
             std::thread::Builder::new().name("cache-writer".into()).spawn(move || {
-                let mut failing = false;
                 while let Some(Write { key, bytes }) = queue.blocking_recv() {
-                    let written = writer.write(key, &bytes);
-                    if let (Err(error), false) = (&written, failing) {
+                    let error = writer.write(key, &bytes).err().map(|error| error.to_string());
+                    let previous = std::mem::replace(&mut *writer.write_error.lock(), error.clone());
+                    if let (Some(error), None) = (error, previous) {
                         tracing::warn!(%error, "cannot write to the disk cache; reads continue from the store");
                     }
-                    failing = written.is_err();
                 }
             })?;
             Ok(())
@@ -98,6 +105,11 @@ impl DiskCache {
 
     pub fn bytes(&self) -> u64 {
         self.files.entries.lock().bytes()
+    }
+
+    /// Returns the error of the latest write, if it failed.
+    pub fn write_error(&self) -> Option<String> {
+        self.files.write_error.lock().clone()
     }
 
     pub fn contains(&self, key: &Key) -> bool {
@@ -141,7 +153,10 @@ impl DiskCache {
             if let Err(error) = &checked
                 && files.entries.lock().contains(&key)
             {
-                tracing::warn!(path = %path.display(), %error, "deleting a damaged cache file");
+                warn_throttled(format_args!(
+                    "dropping the cache file {}, which is missing or damaged: {error}",
+                    path.display()
+                ));
                 files.unlink(&key, length);
                 files.entries.lock().remove(&key);
             }

@@ -98,6 +98,8 @@ pub struct Cache {
     archive: Arc<Archive>,
     memory: Arc<MemoryCache>,
     disk: Option<DiskCache>,
+    /// The reason why the disk cache could not be opened.
+    open_error: Option<String>,
     on_demand_slots: Semaphore,
     read_ahead_slots: Arc<Semaphore>,
     rate_limited_read_ahead_slots: Arc<Semaphore>,
@@ -117,6 +119,7 @@ impl Cache {
         metrics: Arc<Metrics>,
     ) -> Arc<Self> {
         let mut disk = None;
+        let mut open_error = None;
         if let Some(directory) = directory {
             match DiskCache::open(&directory, settings.disk).await {
                 Ok(opened) => disk = (settings.disk > 0).then_some(opened),
@@ -125,7 +128,8 @@ impl Cache {
                         directory = %directory.display(),
                         %error,
                         "cannot open the disk cache; continuing without it"
-                    )
+                    );
+                    open_error = (settings.disk > 0).then(|| error.to_string());
                 }
             }
         }
@@ -133,6 +137,7 @@ impl Cache {
             archive,
             memory: Arc::new(MemoryCache::new(settings.memory)),
             disk,
+            open_error,
             on_demand_slots: Semaphore::new(MAX_ON_DEMAND_DOWNLOADS),
             read_ahead_slots: Arc::new(Semaphore::new(MAX_READ_AHEAD_LOADS)),
             rate_limited_read_ahead_slots: Arc::new(Semaphore::new(MAX_RATE_LIMITED_READ_AHEAD_LOADS)),
@@ -140,6 +145,11 @@ impl Cache {
             control,
             metrics,
         })
+    }
+
+    /// Returns the reason why the disk cache could not be opened, or why the latest write to it failed.
+    pub fn disk_error(&self) -> Option<String> {
+        self.disk.as_ref().map_or(self.open_error.clone(), DiskCache::write_error)
     }
 
     /// Returns how many bytes all readers together can load ahead without those blocks being evicted before use.

@@ -13,6 +13,9 @@ use serde::{Deserialize, Serialize};
 use super::StatusObject;
 use crate::{control::ControlState, index::Archive, metrics::ActivityStats};
 
+/// The number of traffic samples that a sidecar keeps. It takes one for each periodic heartbeat.
+pub const MAX_TRAFFIC_SAMPLES: usize = 240;
+
 /// Everything that one sidecar reports about itself and its broker.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -38,6 +41,8 @@ pub struct Heartbeat {
     pub config_error: Option<String>,
     /// The reason why this sidecar may not upload to the archive or delete from it.
     pub write_refusal: Option<String>,
+    /// The reason why the sidecar cannot write to its disk cache.
+    pub cache_error: Option<String>,
     /// The configured stores, by name.
     pub stores: BTreeMap<String, StoreReport>,
     /// The fingerprints of the configured encryption keys, by name.
@@ -159,12 +164,18 @@ pub struct PartitionReport {
     /// The high watermark in the broker's latest checkpoint.
     pub high_watermark: Option<Offset>,
     /// The data in closed segments below the high watermark that is not archived. It is `None` if the amount is
-    /// unknown, or if the topic's policy disables archiving.
+    /// unknown, or if the topic is not archived.
     pub lag: Option<v1::Lag>,
     /// The first local offset that is not known to be archived.
     pub unarchived_from: Offset,
     /// The size of the local segments that are not known to be archived, including the active one.
     pub unarchived_bytes: u64,
+    /// The records that are not archived. It is `None` if they are unknown, and in a heartbeat of release 0.1.0.
+    pub at_risk: Option<v1::AtRisk>,
+    /// True if Kafka does not tier the topic, and nothing else archives it.
+    pub is_untiered: bool,
+    /// True if Kafka holds closed segments back, because of `remote.copy.lag.ms` or `remote.copy.lag.bytes`.
+    pub is_held_back: bool,
 }
 
 /// One sidecar's progress with a flush.
@@ -306,7 +317,7 @@ mod tests {
     fn every_field_keeps_its_stored_name() {
         let stored = r#"{
             "name": "a", "process": 1, "has_namesake": true, "at_ms": 2, "silent_after_ms": 3, "has_stopped": true,
-            "setup": {"version": "0.1.0"}, "config_error": "b", "write_refusal": "c",
+            "setup": {"version": "0.1.0"}, "config_error": "b", "write_refusal": "c", "cache_error": null,
             "stores": {"default": {"url": "d", "id": 4, "is_up": true, "error": null}}, "keys": {"main": "e"},
             "changes": 5, "pauses": ["f"], "changes_in_effect": ["f"],
             "upload_rate": 6, "download_rate": 7, "running_uploads": 8, "tally": TALLY,
@@ -317,7 +328,7 @@ mod tests {
             "failing": [[NAME, "g"]], "has_log_dirs": true, "log_dir_error": "h",
             "partitions": [{
                 "name": NAME, "start": 12, "closed_until": 13, "high_watermark": 14, "lag": null,
-                "unarchived_from": 15, "unarchived_bytes": 16
+                "unarchived_from": 15, "unarchived_bytes": 16, "at_risk": null, "is_untiered": true, "is_held_back": true
             }],
             "held": {"cluster": "i", "ids": ["j"], "complete_at_ms": 17}, "disks": [],
             "jobs": {"k": {

@@ -13,7 +13,7 @@ pub(crate) use self::heartbeat::{
     BrokerTopics, FailingUpload, FlushProgress, TrafficSample, UnflushedRange, all_sidecars_support_pruning,
 };
 pub use self::{
-    heartbeat::{Heartbeat, PartitionName, PartitionReport, StoreReport, TopicReport},
+    heartbeat::{Heartbeat, MAX_TRAFFIC_SAMPLES, PartitionName, PartitionReport, StoreReport, TopicReport},
     mirror_report::MirrorReport,
     status_object::{StatusObject, parse_process_name},
 };

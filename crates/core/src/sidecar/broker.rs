@@ -12,21 +12,24 @@ use coldlog_common::{
     runtime,
     runtime::blocking,
 };
-use coldlog_format::kafka::{ClusterId, Offset, PartitionId, Uuid};
+use coldlog_format::kafka::{ClusterId, Offset, PartitionId, Topic, Uuid};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use super::tiering::{TieringReport, TopicTiering};
 use crate::{cluster::BrokerTopics, index::BrokerState, log_dir, log_dir::PartitionDir};
 
 /// The plugin's report is ignored once a complete read of the log dirs is this much newer than the report. The plugin
 /// normally reports every 10 seconds.
-const REPORT_LIFETIME: Duration = Duration::from_secs(60);
+pub(super) const REPORT_LIFETIME: Duration = Duration::from_secs(60);
 
 /// A sidecar's knowledge of its broker.
 pub struct Broker {
     log_dirs: Vec<PathBuf>,
     on_disk: Mutex<Option<Arc<BrokerSnapshot>>>,
     reported: Mutex<Option<Arc<BrokerSnapshot>>>,
+    /// Unlike the replicas, these settings still count while the broker is down.
+    tiering: Mutex<Arc<TieringReport>>,
     updated: Notify,
 }
 
@@ -51,7 +54,13 @@ pub(super) struct LogDirScan {
 
 impl Broker {
     pub(super) fn new(log_dirs: Vec<PathBuf>) -> Self {
-        Self { log_dirs, on_disk: Mutex::default(), reported: Mutex::default(), updated: Notify::new() }
+        Self {
+            log_dirs,
+            on_disk: Mutex::default(),
+            reported: Mutex::default(),
+            tiering: Mutex::default(),
+            updated: Notify::new(),
+        }
     }
 
     /// Returns the broker's cluster id: `from_caller` if it is set, or else the id that the log dirs have now, or else
@@ -65,8 +74,14 @@ impl Broker {
         Ok(on_disk.or_else(|| self.reported.lock().as_ref()?.cluster.clone()))
     }
 
-    /// Replaces the plugin's previous report of the broker's replicas.
-    pub fn set_plugin_report(&self, cluster: Option<ClusterId>, replicas: BTreeMap<PartitionId, BrokerState>) {
+    /// Replaces the plugin's previous report of the broker's replicas and of its topics' settings.
+    pub fn set_plugin_report(
+        &self,
+        cluster: Option<ClusterId>,
+        replicas: BTreeMap<PartitionId, BrokerState>,
+        topics: BTreeMap<Topic, TopicTiering>,
+    ) {
+        *self.tiering.lock() = Arc::new(TieringReport { at_ms: runtime::now_ms(), topics });
         let snapshot =
             BrokerSnapshot { at_ms: runtime::now_ms(), cluster, replicas, paths: BTreeMap::new(), is_complete: true };
         *self.reported.lock() = Some(Arc::new(snapshot));
@@ -91,6 +106,11 @@ impl Broker {
             Some(Arc::new(BrokerSnapshot { at_ms, cluster, replicas, paths, is_complete: errors.is_empty() }));
         self.updated.notify_one();
         LogDirScan { partitions: dirs, errors }
+    }
+
+    /// Returns the plugin's latest report of the topics' settings, which is empty until there is one.
+    pub(super) fn tiering(&self) -> Arc<TieringReport> {
+        self.tiering.lock().clone()
     }
 
     /// Waits until there is a new snapshot. Only one task may wait.

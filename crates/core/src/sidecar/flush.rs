@@ -10,7 +10,11 @@ use coldlog_common::runtime;
 use coldlog_format::kafka::{Offset, epochs::Epochs};
 use tokio::time::{Instant, timeout_at};
 
-use super::lag::{LagMeasurement, LocalReplica, STEP_TIMEOUT, cached_lineage};
+use super::{
+    broker::REPORT_LIFETIME,
+    lag::{LagMeasurement, STEP_TIMEOUT, cached_lineage},
+    replica::LocalReplica,
+};
 use crate::{
     cluster::{FlushProgress, PartitionReport, UnflushedRange},
     control::Control,
@@ -55,11 +59,18 @@ impl FlushTracker<'_> {
         }
         let mut end_offsets = BTreeMap::new();
         for flush in flushes.values_mut() {
+            // Tiering may have been turned on just before the flush, so an earlier report counts only if the broker is
+            // down.
+            let has_current_settings = measurement.tiering_reported_ms >= flush.since_ms + CHECKPOINT_MARGIN_MS
+                || now_ms - measurement.tiering_reported_ms > REPORT_LIFETIME.as_millis() as i64;
             for range in &mut flush.remaining {
                 let Some(id) = range.partition.to_id() else { continue };
                 if !self.archive.setup.policy(&id.topic).enabled {
                     range.end = range.start;
                 } else if let Some(replica) = measurement.replicas.get(&id) {
+                    if has_current_settings {
+                        exclude_what_kafka_keeps_local(range, replica);
+                    }
                     shrink_range(range, replica, flush.since_ms);
                 } else if Instant::now() < deadline {
                     // The replica has moved to another broker, and the next leader may still archive these offsets.
@@ -105,6 +116,15 @@ fn closed_ranges<'a>(
         range.end = range.end.max(offsets.end);
     }
     ranges.into_values()
+}
+
+/// Removes the offsets that Kafka does not upload, or holds back on purpose.
+fn exclude_what_kafka_keeps_local(range: &mut UnflushedRange, replica: &LocalReplica) {
+    // Only the index shows whether `tier` archives the topic instead.
+    if replica.is_listed_since_flush && replica.archived.is_some() && replica.is_untiered() {
+        range.end = range.start;
+    }
+    range.end = range.end.min(replica.held_back_from().unwrap_or(Offset::MAX));
 }
 
 /// Removes the offsets that the flush need not wait for: those that are archived, those below the log start, and those
@@ -167,7 +187,7 @@ mod tests {
                 })
                 .collect(),
         };
-        LocalReplica { dir, is_enabled: true, archived: Some(archived), is_listed_since_flush: true }
+        LocalReplica { archived: Some(archived), is_listed_since_flush: true, ..LocalReplica::new(dir, true, None) }
     }
 
     /// Returns the start, end and bytes that remain of a flush of offsets 0 to 200. The checkpointed high watermark

@@ -61,6 +61,7 @@ impl SidecarMonitor {
             has_stopped: false,
             config_digests: config_digests(&config),
             config_error: node.config_error().map(|error| Stage::Control.failure(&error).message),
+            cache_error: node.cache.disk_error(),
             stores: setup.stores().map(|store| (store.name.clone(), store_report(store))).collect(),
             key_fingerprints: config.keys.0.iter().map(|(name, key)| (name.clone(), key.fingerprint())).collect(),
             command_count: control_state.commands.len(),

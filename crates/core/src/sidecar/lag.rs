@@ -2,23 +2,22 @@
 //!
 //! The broker takes no part in this, so lag shows even if the broker never calls the sidecar.
 
-use std::{collections::BTreeMap, ops::Range, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
-use coldlog_api::v1;
-use coldlog_common::{error::Error, runtime};
+use coldlog_common::{error::Error, runtime::blocking};
 use coldlog_format::{
-    kafka::{Offset, PartitionId, epochs::Epochs},
+    kafka::{PartitionId, epochs::Epochs},
     segment::Origin,
 };
 use futures::{StreamExt, TryFutureExt, stream};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::broker::LogDirScan;
+use super::{broker::LogDirScan, replica::LocalReplica, tiering::TieringReport};
 use crate::{
     cluster::PartitionReport,
     control::Control,
     index::{Archive, ChangeNotifier, Index, Lineage, Partition},
-    log_dir::PartitionDir,
+    log_dir::{PartitionDir, first_write_ms},
     metrics::{Metrics, Stage},
     read::Reader,
 };
@@ -33,6 +32,8 @@ const MAX_RELISTINGS: usize = 8;
 const MAX_RELISTINGS_DURING_FLUSH: usize = 64;
 /// The minimum number of control intervals before a lagging partition is listed again, except during a flush.
 const RELIST_AFTER_INTERVALS: u32 = 12;
+/// The minimum time before a partition is listed again if Kafka does not tier it, and nothing of it is archived.
+const UNTIERED_RELIST_AFTER: Duration = Duration::from_secs(3600);
 
 /// Looks up how much of each local replica is archived.
 pub struct LagMeter<'a> {
@@ -49,38 +50,29 @@ pub struct LagMeasurement {
     pub replicas: BTreeMap<PartitionId, LocalReplica>,
     /// One error for each directory that could not be read.
     pub errors: Vec<Error>,
+    /// The time at which the plugin reported the replicas' tiering settings.
+    pub tiering_reported_ms: i64,
     /// The time at which the sidecar first saw the newest flush, while any flush is unfinished.
     flush_seen_at: Option<Instant>,
-}
-
-/// A partition directory on the broker, and what the archive has of it.
-pub struct LocalReplica {
-    pub dir: PartitionDir,
-    pub is_enabled: bool,
-    /// The archived segments that match this replica's leader epochs, or `None` if they are unknown.
-    pub archived: Option<Arc<Lineage>>,
-    /// True if `archived` comes from a full listing that began after the sidecar saw the newest flush.
-    pub is_listed_since_flush: bool,
-}
-
-/// A closed segment that is not known to be fully archived.
-pub struct UnarchivedSegment {
-    /// The segment's offsets, from the first that is not known to be archived.
-    pub offsets: Range<Offset>,
-    pub bytes: u64,
-    modified_ms: i64,
 }
 
 impl LagMeter<'_> {
     /// Compares the scanned replicas with the index. If `flush_seen_at` is set, each partition is listed in full unless
     /// it has been since that time.
-    pub async fn measure(&self, scan: LogDirScan, flush_seen_at: Option<Instant>) -> LagMeasurement {
+    pub async fn measure(
+        &self,
+        scan: LogDirScan,
+        tiering: &TieringReport,
+        flush_seen_at: Option<Instant>,
+    ) -> LagMeasurement {
         let to_replica = |dir: PartitionDir| {
             let is_enabled = self.archive.setup.policy(&dir.id.topic).enabled;
-            (dir.id.clone(), LocalReplica { dir, is_enabled, archived: None, is_listed_since_flush: false })
+            let tiering = tiering.topics.get(&dir.id.topic).copied();
+            (dir.id.clone(), LocalReplica::new(dir, is_enabled, tiering))
         };
         let replicas = scan.partitions.into_iter().map(to_replica).collect();
-        let mut measurement = LagMeasurement { replicas, errors: scan.errors, flush_seen_at };
+        let mut measurement =
+            LagMeasurement { replicas, errors: scan.errors, tiering_reported_ms: tiering.at_ms, flush_seen_at };
         let enabled = measurement.replicas.iter().filter(|(_, replica)| replica.is_enabled);
         let enabled: Vec<_> = enabled.map(|(id, _)| self.index.partition(id)).collect();
         let list_if_outdated = |partition: Arc<Partition>| async move {
@@ -103,6 +95,7 @@ impl LagMeter<'_> {
             _ = timeout(STEP_TIMEOUT, listings).await;
             self.update_archived(&mut measurement, &lagging).await;
         }
+        measurement.read_unarchived_ages().await;
         measurement
     }
 
@@ -131,6 +124,9 @@ impl LagMeter<'_> {
             let Some((archived, listed)) = replica.archived.as_ref().zip(partition.last_listed()) else { return false };
             let gets_notifications = archived.spans.last().is_some_and(|span| span.entry.origin == Origin::Plugin);
             (is_flushing || !gets_notifications && listed.elapsed() >= min_age)
+                && (replica.tiering.is_none_or(|tiering| tiering.is_tiered)
+                    || !archived.spans.is_empty()
+                    || listed.elapsed() >= UNTIERED_RELIST_AFTER)
                 && !replica.unarchived_segments().is_empty()
         });
         partitions.sort_by_cached_key(|partition| partition.last_listed());
@@ -140,12 +136,25 @@ impl LagMeter<'_> {
 }
 
 impl LagMeasurement {
+    /// Sets `unarchived_since_ms` for each replica that has unarchived records.
+    async fn read_unarchived_ages(&mut self) {
+        let oldest_file = |replica: &LocalReplica| Some(replica.dir.file(replica.oldest_unarchived_segment()?, "log"));
+        let files: Vec<_> = self.replicas.values().map(oldest_file).collect();
+        let times = blocking(move || Ok(files.iter().map(|file| first_write_ms(file.as_ref()?)).collect::<Vec<_>>()));
+        for (replica, since_ms) in self.replicas.values_mut().zip(times.await.unwrap_or_default()) {
+            replica.unarchived_since_ms = since_ms;
+        }
+    }
+
     /// Returns each replica's report. If a directory could not be read, every lag is unknown, because that directory
     /// may belong to any topic.
     pub fn reports(&self) -> Vec<PartitionReport> {
         let mut reports: Vec<_> = self.replicas.values().map(LocalReplica::report).collect();
         if !self.errors.is_empty() {
-            reports.iter_mut().for_each(|report| report.lag = None);
+            for report in &mut reports {
+                report.lag = None;
+                report.at_risk = None;
+            }
         }
         reports
     }
@@ -171,67 +180,4 @@ pub async fn cached_lineage(
 ) -> Option<Arc<Lineage>> {
     partition.last_listed()?;
     timeout_at(deadline, reader.lineage(partition, partition.cached_view(), history)).await.ok()?.ok()
-}
-
-impl LocalReplica {
-    /// Returns the replica's first offset: the base offset of its first segment, or its log start if that is higher.
-    pub fn start_offset(&self) -> Offset {
-        self.dir.segments.first().map(|first| first.base_offset).max(self.dir.log_start).unwrap_or(Offset::ZERO)
-    }
-
-    /// Returns true if all offsets before `end` are below the high watermark, or if the broker has no checkpoint of the
-    /// high watermark.
-    pub fn is_committed(&self, end: Offset) -> bool {
-        self.dir.high_watermark.is_none_or(|high_watermark| end <= high_watermark)
-    }
-
-    /// Returns the first local offset, at or after `offset`, that is not known to be archived.
-    fn first_unarchived(&self, offset: Offset) -> Offset {
-        let offset = offset.max(self.start_offset());
-        self.archived.as_ref().map_or(offset, |archived| archived.complete_until(offset))
-    }
-
-    /// Returns the closed segments that are not known to be fully archived, including those above the high watermark.
-    pub fn unarchived_segments(&self) -> Vec<UnarchivedSegment> {
-        let mut unarchived = Vec::new();
-        let mut from = Offset::MIN;
-        for (segment, next) in self.dir.segments.iter().zip(self.dir.segments.iter().skip(1)) {
-            if from <= segment.base_offset {
-                from = self.first_unarchived(segment.base_offset);
-            }
-            if from < next.base_offset && segment.size > 0 {
-                let offsets = from..next.base_offset;
-                unarchived.push(UnarchivedSegment { offsets, bytes: segment.size, modified_ms: segment.modified_ms });
-            }
-        }
-        unarchived
-    }
-
-    /// Summarizes the replica and its lag for the heartbeat.
-    pub fn report(&self) -> PartitionReport {
-        let unarchived = self.unarchived_segments();
-        let now_ms = runtime::now_ms();
-        let mut lag = v1::Lag::default();
-        for segment in unarchived.iter().filter(|segment| self.is_committed(segment.offsets.end)) {
-            lag.offsets += segment.offsets.end.abs_diff(segment.offsets.start);
-            lag.bytes += segment.bytes;
-            lag.age_ms = lag.age_ms.max(now_ms.saturating_sub(segment.modified_ms).max(0) as u64);
-        }
-        let active = self.dir.segments.last();
-        let active_segment_start = active.map_or(Offset::ZERO, |active| active.base_offset);
-        // The start of the active segment may be archived already, because replicas roll their segments at different
-        // offsets.
-        let tail_start = self.first_unarchived(active_segment_start);
-        let has_tail = tail_start == active_segment_start || self.dir.high_watermark.is_none_or(|end| tail_start < end);
-        let tail_bytes = active.filter(|_| has_tail).map_or(0, |active| active.size);
-        PartitionReport {
-            name: (&self.dir.id).into(),
-            start_offset: self.start_offset(),
-            active_segment_start,
-            high_watermark: self.dir.high_watermark,
-            lag: self.archived.is_some().then_some(lag),
-            unarchived_from: unarchived.first().map_or(tail_start, |first| first.offsets.start),
-            unarchived_bytes: unarchived.iter().map(|segment| segment.bytes).sum::<u64>() + tail_bytes,
-        }
-    }
 }

@@ -13,8 +13,10 @@ mod heartbeat;
 mod lag;
 mod monitor;
 mod quota;
+mod replica;
 mod scheduler;
 mod startup;
+mod tiering;
 
 pub use self::{
     broker::Broker,
@@ -22,3 +24,4 @@ pub use self::{
     scheduler::spawn_background_tasks,
     startup::{ArchiveIdFile, Startup},
 };
+pub use tiering::TopicTiering;

@@ -23,7 +23,7 @@ use super::{
     quota::Quotas,
 };
 use crate::{
-    cluster::{FlushProgress, Heartbeat, PartitionReport, StatusObject, TrafficSample},
+    cluster::{FlushProgress, Heartbeat, MAX_TRAFFIC_SAMPLES, PartitionReport, StatusObject, TrafficSample},
     index::NamedStore,
     metrics::Stage,
     node::Node,
@@ -31,8 +31,6 @@ use crate::{
 
 /// The number of control intervals between two heartbeats. During a flush there is a heartbeat in every interval.
 pub(super) const INTERVALS_PER_HEARTBEAT: u32 = 3;
-/// The number of traffic samples that are kept. One is taken for each periodic heartbeat.
-const MAX_TRAFFIC_SAMPLES: usize = 240;
 
 /// Monitors a sidecar and its broker, and decides whether the sidecar may upload or delete.
 pub struct SidecarMonitor {
@@ -200,7 +198,7 @@ impl SidecarMonitor {
             control: &node.control,
             metrics: &node.metrics,
         };
-        let measurement = meter.measure(self.broker.read_log_dirs().await, flush_seen_at).await;
+        let measurement = meter.measure(self.broker.read_log_dirs().await, &self.broker.tiering(), flush_seen_at).await;
         measurement.errors.iter().for_each(|error| node.metrics.record_error(Stage::LogDirs, None, error));
         if let Some(flushes) = &mut flushes {
             let previous = self.observed.lock().latest_replicas().to_vec();

@@ -19,6 +19,11 @@ use super::LogSource;
 #[derive(Clone)]
 pub struct LogDirs(Arc<[PathBuf]>);
 
+/// Marks the errors after which the plugin streams the segment instead of naming its file.
+#[derive(Debug, thiserror::Error)]
+#[error("the sidecar cannot open the file")]
+pub(super) struct PathRefused;
+
 impl LogDirs {
     /// Makes the paths absolute. The directories need not exist yet, because the broker may start later.
     pub fn new(directories: &[PathBuf]) -> Result<Self> {
@@ -40,7 +45,11 @@ impl LogDirs {
         let log_dirs = self.clone();
         blocking(move || {
             let file = log_dirs.open_inside(&path).and_then(|file| check_identity(file, size, inode));
-            LogSource::file(file.context(path.display())?, &path, size)
+            let mark = |error: Error| match error.kind {
+                Kind::Denied | Kind::NotFound => error.with_source(PathRefused),
+                _ => error,
+            };
+            LogSource::file(file.map_err(mark).context(path.display())?, &path, size)
         })
         .await
     }

@@ -167,8 +167,12 @@ impl Uploader {
         let copied =
             copy.await.map_err(|error| error.context(format_args!("{partition} from offset {}", upload.key.start)));
         let error = copied.as_ref().err();
-        error.inspect(|error| self.metrics.record_error(Stage::Upload, Some(&partition.topic), error));
-        if error.is_none_or(|error| error.kind != Kind::Deferred) {
+        let is_streamed_next = upload.origin == Origin::Plugin
+            && error.is_some_and(|error| error.source_as::<log_dirs::PathRefused>().is_some());
+        if let Some(error) = error.filter(|_| !is_streamed_next) {
+            self.metrics.record_error(Stage::Upload, Some(&partition.topic), error);
+        }
+        if !is_streamed_next && error.is_none_or(|error| error.kind != Kind::Deferred) {
             self.activity.record_result(partition, error);
         }
         copied.map_err(|error| UploadFailure { error, certainly_not_indexed: not_indexed.into_inner() })

@@ -39,6 +39,8 @@ pub struct PartitionSummary {
     /// The time of the newest upload among the plugin's live segments. It is `None` if there are none, or if the topic
     /// was deleted.
     pub last_plugin_upload_ms: Option<i64>,
+    /// True if the topic or the partition was deleted, and no copy of it is readable.
+    pub is_deleted: bool,
     totals_by_store_id: BTreeMap<u32, StoredTotal>,
 }
 
@@ -101,6 +103,7 @@ impl ArchiveSummary {
             offsets: None,
             gaps: Vec::new(),
             last_plugin_upload_ms: None,
+            is_deleted: false,
             totals_by_store_id: BTreeMap::new(),
         };
         self.topic(&name.topic)?.get(name).map_or(Some(&EMPTY), Option::as_ref)
@@ -153,6 +156,7 @@ async fn summarize(reader: &Arc<Reader>, partition: &Arc<Partition>) -> Result<P
         let stored = StoredTotal { bytes: entry.stored_size, last_upload_ms: Some(entry.stored_at_ms) };
         summary.totals_by_store_id.entry(entry.store.0).or_default().add(stored);
     }
+    let was_deleted = view.is_deleted() || view.is_deleted_by_kafka();
     if !view.is_deleted() {
         summary.last_plugin_upload_ms =
             view.plugin_segments().map(|entry| entry.stored_at_ms).max().filter(|_| !view.is_deleted_by_kafka());
@@ -161,5 +165,6 @@ async fn summarize(reader: &Arc<Reader>, partition: &Arc<Partition>) -> Result<P
         summary.offsets = lineage.offsets().map(to_proto);
         summary.gaps = lineage.gaps().map(to_proto).collect();
     }
+    summary.is_deleted = was_deleted && summary.offsets.is_none_or(|offsets| offsets.start == offsets.end);
     Ok(summary)
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use coldlog_api::v1;
 use coldlog_common::{error::Error, runtime, runtime::with_timeout};
 
-use super::{archive_summary::ArchiveSummary, mirrors, traffic};
+use super::{archive_summary::ArchiveSummary, figures::total_at_risk, mirrors, partitions::is_archived, traffic};
 use crate::{
     cluster::{Heartbeat, MirrorReport, StatusObject, holders::TopicHolders},
     config::Prices,
@@ -30,6 +30,7 @@ pub struct StatusCollector<'a> {
 pub(super) struct ClusterSnapshot<'a> {
     pub archive: &'a Archive,
     pub now_ms: i64,
+    pub prices: Prices,
     pub heartbeats: Vec<Heartbeat>,
     /// True if the heartbeats could not be listed, or if one of them could not be read.
     pub lacks_heartbeats: bool,
@@ -81,6 +82,7 @@ impl StatusCollector<'_> {
         let snapshot = ClusterSnapshot {
             archive: self.archive,
             now_ms: runtime::now_ms(),
+            prices: self.prices,
             heartbeats: heartbeats.into_values().collect(),
             lacks_heartbeats,
             control_state,
@@ -88,6 +90,7 @@ impl StatusCollector<'_> {
             archived,
         };
         let mut cluster = self.assemble(&snapshot, problems);
+        cluster.unknown_reasons = snapshot.unknown_reasons(&cluster);
         mirrors::add_to_status(mirror_reports, &self.control.cached_state(), &mut cluster);
         cluster
     }
@@ -99,11 +102,17 @@ impl StatusCollector<'_> {
         problems.extend(snapshot.topics_on_no_broker());
         let live: Vec<_> = snapshot.live_heartbeats().collect();
         let stored = snapshot.archived.total(|_| true);
+        let at_risk_in = |includes: fn(&str) -> bool| {
+            let included = topics.iter().filter(|topic| includes(&topic.state));
+            total_at_risk(included.map(|topic| topic.at_risk)).filter(|_| snapshot.knows_all_log_dirs())
+        };
         v1::Cluster {
+            at_risk: at_risk_in(|_| true),
+            at_risk_in_archived_topics: at_risk_in(is_archived),
             at_ms: snapshot.now_ms,
             stores: snapshot.stores(&topics, &mut problems),
             throughput: traffic::throughput(&live),
-            monthly_storage_cost: stored.map(|total| total.bytes as f64 / GIB * self.prices.gib_month),
+            monthly_storage_cost: stored.map(|total| snapshot.monthly_storage_cost(total.bytes)),
             monthly_request_cost: traffic::monthly_cost(&live, self.prices).filter(|_| !snapshot.lacks_heartbeats),
             sidecars,
             topics,
@@ -117,6 +126,18 @@ impl StatusCollector<'_> {
 impl ClusterSnapshot<'_> {
     pub fn live_heartbeats(&self) -> impl Iterator<Item = &Heartbeat> + Clone {
         self.heartbeats.iter().filter(|heartbeat| heartbeat.is_live(self.now_ms))
+    }
+
+    /// Returns true if there are sidecars, and every one is live and has read its broker's log dirs.
+    pub fn knows_all_log_dirs(&self) -> bool {
+        let has_read = |heartbeat: &Heartbeat| {
+            heartbeat.is_live(self.now_ms) && heartbeat.partitions.is_some() && heartbeat.log_dir_error.is_none()
+        };
+        !self.lacks_heartbeats && !self.heartbeats.is_empty() && self.heartbeats.iter().all(has_read)
+    }
+
+    pub fn monthly_storage_cost(&self, bytes: u64) -> f64 {
+        bytes as f64 / GIB * self.prices.gib_month
     }
 
     /// Returns a problem for each topic that Kafka tiered and that no broker has.

@@ -6,6 +6,8 @@ use coldlog_api::v1;
 use super::archive_summary::StoredTotal;
 use crate::metrics::ActivityStats;
 
+pub const NOTHING_AT_RISK: v1::AtRisk = v1::AtRisk { offsets: 0, bytes: 0, age_ms: Some(0) };
+
 /// Adds up the offsets and bytes of several lags, and takes the greatest age. Returns `None` if any lag is unknown.
 pub fn total_lag(parts: impl IntoIterator<Item = Option<v1::Lag>>) -> Option<v1::Lag> {
     parts.into_iter().try_fold(v1::Lag::default(), |total, part| {
@@ -13,6 +15,16 @@ pub fn total_lag(parts: impl IntoIterator<Item = Option<v1::Lag>>) -> Option<v1:
         let offsets = total.offsets.saturating_add(offsets);
         let bytes = total.bytes.saturating_add(bytes);
         Some(v1::Lag { offsets, bytes, age_ms: total.age_ms.max(age_ms) })
+    })
+}
+
+/// Adds up the offsets and bytes that are at risk, and takes the greatest age. Returns `None` if any part is unknown.
+pub fn total_at_risk(parts: impl IntoIterator<Item = Option<v1::AtRisk>>) -> Option<v1::AtRisk> {
+    parts.into_iter().try_fold(NOTHING_AT_RISK, |total, part| {
+        let v1::AtRisk { offsets, bytes, age_ms } = part?;
+        let offsets = total.offsets.saturating_add(offsets);
+        let bytes = total.bytes.saturating_add(bytes);
+        Some(v1::AtRisk { offsets, bytes, age_ms: total.age_ms.zip(age_ms).map(|(total, part)| total.max(part)) })
     })
 }
 

@@ -7,14 +7,17 @@ mod collector;
 mod elapsed;
 mod figures;
 mod mirrors;
+mod partitions;
 mod pauses;
 mod sidecars;
 mod stores;
 mod topics;
 mod traffic;
+mod unknowns;
 
 pub use self::{
     collector::StatusCollector,
     elapsed::{format_age, format_duration},
-    figures::total_lag,
+    figures::{total_at_risk, total_lag},
+    partitions::is_archived,
 };

@@ -36,7 +36,12 @@ impl ClusterSnapshot<'_> {
         });
         let is_enabled = |topic| heartbeat.topics.get(topic).is_none_or(|topic| topic.is_enabled);
         let lag = replicas.and_then(|replicas| {
-            total_lag(replicas.iter().filter(|replica| is_enabled(&replica.name.topic)).map(|replica| replica.lag))
+            total_lag(
+                replicas
+                    .iter()
+                    .filter(|replica| is_enabled(&replica.name.topic) && !replica.is_untiered)
+                    .map(|replica| replica.lag),
+            )
         });
         let figures = combine_figures(archived, lag, [&heartbeat.activity].into_iter());
         v1::SidecarStatus {
@@ -60,6 +65,12 @@ impl ClusterSnapshot<'_> {
         problems.extend(heartbeat.config_error.iter().map(|error| format!("rejected its configuration: {error}")));
         problems.extend(heartbeat.write_refusal.iter().map(|error| format!("cannot upload or delete: {error}")));
         problems.extend(heartbeat.log_dir_error.iter().map(|error| format!("cannot read a log dir: {error}")));
+        if let Some(error) = &heartbeat.cache_error {
+            problems.push(format!(
+                "cannot write to its disk cache, so it downloads blocks again: {error}; free space in its data dir, or \
+                 set cache.disk = 0"
+            ));
+        }
         if heartbeat.has_name_conflict {
             problems.push(
                 "is the name of two sidecars, which overwrite each other's heartbeats; give each its own --name".into(),

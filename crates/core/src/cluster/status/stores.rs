@@ -12,11 +12,6 @@ use crate::cluster::StoreReport;
 
 impl ClusterSnapshot<'_> {
     pub(super) fn stores(&self, topics: &[v1::TopicStatus], problems: &mut Vec<String>) -> Vec<v1::StoreStatus> {
-        let are_all_log_dirs_known = !self.lacks_heartbeats
-            && !self.heartbeats.is_empty()
-            && self.heartbeats.iter().all(|heartbeat| {
-                heartbeat.is_live(self.now_ms) && heartbeat.partitions.is_some() && heartbeat.log_dir_error.is_none()
-            });
         let replicas = self.live_heartbeats().flat_map(|heartbeat| heartbeat.partitions.iter().flatten());
         let topics_on_brokers: BTreeSet<&String> = replicas.map(|replica| &replica.name.topic).collect();
         let to_status = |(name, store): (String, StoreReport)| {
@@ -27,7 +22,7 @@ impl ClusterSnapshot<'_> {
             let uploading_here: BTreeSet<&String> =
                 topic_reports().map(|(topic, _)| topic).filter(|topic| topics_on_brokers.contains(topic)).collect();
             let topics = topics.iter().filter(|topic| uploading_here.contains(&topic.topic));
-            let lag = total_lag(topics.map(|topic| topic.figures.as_ref()?.lag)).filter(|_| are_all_log_dirs_known);
+            let lag = total_lag(topics.map(|topic| topic.figures.as_ref()?.lag)).filter(|_| self.knows_all_log_dirs());
             let archived = store.id.and_then(|id| self.archived.total(|store_id| store_id == id));
             let mut figures = combine_figures(archived, lag, topic_reports().map(|(_, topic)| &topic.activity));
             figures.last_error = store.error.or(figures.last_error);

@@ -1,4 +1,4 @@
-//! The status of each topic and partition.
+//! The status of each topic.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,19 +9,10 @@ use coldlog_format::kafka::Topic;
 use super::{
     archive_summary::stored_total,
     collector::ClusterSnapshot,
-    figures::{combine_figures, total_lag},
+    figures::{combine_figures, total_at_risk, total_lag},
+    partitions::{ReportedPartition, STATES_WORST_FIRST},
 };
-use crate::cluster::{FailingUpload, PartitionName, PartitionReport, TopicReport};
-
-/// A topic has the first of these states that any of its partitions has.
-const STATES_WORST_FIRST: [&str; 6] = ["gap", "failing", "unknown", "behind", "ok", "off"];
-
-/// The live sidecars' reports on one partition.
-#[derive(Default)]
-struct ReportedPartition<'a> {
-    replicas: Vec<&'a PartitionReport>,
-    upload_error: Option<&'a String>,
-}
+use crate::cluster::{FailingUpload, PartitionName, TopicReport};
 
 type ReportedPartitions<'a> = BTreeMap<&'a PartitionName, ReportedPartition<'a>>;
 
@@ -35,6 +26,7 @@ impl ClusterSnapshot<'_> {
             for replica in heartbeat.partitions.iter().flatten() {
                 let reported = topics.entry(&replica.name.topic).or_default().entry(&replica.name).or_default();
                 reported.replicas.extend(is_live.then_some(replica));
+                reported.is_on_a_broker = true;
             }
             for FailingUpload(name, error) in heartbeat.failing_uploads.iter().filter(|_| is_live) {
                 topics.entry(&name.topic).or_default().entry(name).or_default().upload_error = Some(error);
@@ -46,7 +38,7 @@ impl ClusterSnapshot<'_> {
         let mut statuses = Vec::new();
         for (name, partitions) in topics {
             let mut topic = self.topic(name, partitions, problems);
-            if is_paused(name) && !["gap", "failing", "off"].contains(&topic.state.as_str()) {
+            if is_paused(name) && ["unknown", "behind", "ok"].contains(&topic.state.as_str()) {
                 topic.state = "paused".into();
             }
             statuses.push(topic);
@@ -100,6 +92,8 @@ impl ClusterSnapshot<'_> {
             problems.push(format!("uploads of {name} fail: {error}"));
         }
         let lag = total_lag(partitions.iter().map(|partition| partition.lag)).filter(|_| !partitions.is_empty());
+        let at_risk =
+            total_at_risk(partitions.iter().map(|partition| partition.at_risk)).filter(|_| !partitions.is_empty());
         let worst_state =
             STATES_WORST_FIRST.into_iter().find(|state| partitions.iter().any(|partition| partition.state == *state));
         v1::TopicStatus {
@@ -107,57 +101,9 @@ impl ClusterSnapshot<'_> {
             state: worst_state.unwrap_or("unknown").into(),
             figures: Some(combine_figures(archived, lag, reports.iter().map(|report| &report.activity))),
             quota_bytes: quota,
+            at_risk,
+            monthly_storage_cost: archived.map(|total| self.monthly_storage_cost(total.bytes)),
             partitions,
-        }
-    }
-
-    fn partition(
-        &self,
-        name: &PartitionName,
-        ReportedPartition { replicas, upload_error }: &ReportedPartition,
-        is_enabled: bool,
-    ) -> v1::PartitionStatus {
-        let summary = self.archived.partition(name);
-        // A sidecar measures lag against its own last listing of the index, and `summary` comes from a newer listing.
-        // The sidecar's lag is ignored if `summary` lacks offsets that the sidecar counted as archived.
-        let agrees_with_listing = |replica: &&&PartitionReport| {
-            let has_nothing_archived = replica.unarchived_from <= replica.start_offset;
-            has_nothing_archived
-                || summary.is_none_or(|summary| summary.offsets.is_some_and(|all| all.end >= replica.unarchived_from.0))
-        };
-        let lags = replicas.iter().filter(agrees_with_listing).filter_map(|replica| replica.lag);
-        let lag = lags.max_by_key(|lag| lag.offsets);
-        let start = replicas.iter().map(|replica| replica.start_offset).min();
-        let end = replicas
-            .iter()
-            .map(|replica| replica.high_watermark.unwrap_or(replica.active_segment_start).max(replica.start_offset))
-            .max();
-        let local = start.zip(end).map(|(start, end)| v1::OffsetRange { start: start.0, end: end.0 });
-        let archived = summary.and_then(|summary| summary.offsets);
-        let mut gaps = summary.map(|summary| summary.gaps.clone()).unwrap_or_default();
-        // If the brokers' logs start after the archive ends, the offsets in between were deleted without being
-        // archived.
-        if let Some((archived, local)) =
-            archived.zip(local).filter(|(archived, local)| is_enabled && archived.end < local.start)
-        {
-            gaps.push(v1::OffsetRange { start: archived.end, end: local.start });
-        }
-        let state = match lag {
-            _ if !gaps.is_empty() => "gap",
-            _ if !is_enabled => "off",
-            _ if upload_error.is_some() => "failing",
-            Some(lag) if summary.is_some() && lag.offsets > 0 => "behind",
-            Some(_) if summary.is_some() => "ok",
-            _ => "unknown",
-        };
-        v1::PartitionStatus {
-            partition: name.number,
-            topic_id: name.topic_id.clone(),
-            state: state.into(),
-            archived,
-            gaps,
-            local,
-            lag,
         }
     }
 }

@@ -3,12 +3,15 @@
 use coldlog_api::v1;
 
 use crate::{
-    cluster::{Heartbeat, TrafficSample},
+    cluster::{Heartbeat, MAX_TRAFFIC_SAMPLES, TrafficSample},
     config::Prices,
 };
 
 /// The maximum number of points in the throughput series.
 const MAX_STEPS: usize = 60;
+/// The time that the samples must cover for an estimate of the cost. A sidecar lists every partition when it starts,
+/// which would dominate a shorter time.
+const MIN_SAMPLED_MS: i64 = 30 * 60_000;
 const MONTH_MS: f64 = 30.0 * 24.0 * 3600.0 * 1000.0;
 
 /// Returns the combined throughput of the sidecars, in equal steps of time.
@@ -50,6 +53,9 @@ pub fn monthly_cost(heartbeats: &[&Heartbeat], prices: Prices) -> Option<f64> {
     let cost = |heartbeat: &&Heartbeat| {
         let (first, last) =
             heartbeat.samples.first().zip(heartbeat.samples.last()).filter(|(first, last)| first.at_ms < last.at_ms)?;
+        if last.at_ms.saturating_sub(first.at_ms) < MIN_SAMPLED_MS && heartbeat.samples.len() < MAX_TRAFFIC_SAMPLES {
+            return None;
+        }
         let reads = last.reads.saturating_sub(first.reads);
         let writes = last.writes.saturating_sub(first.writes);
         let spent = (reads as f64 * prices.thousand_reads + writes as f64 * prices.thousand_writes) / 1000.0;
@@ -84,10 +90,13 @@ mod tests {
     }
 
     #[test]
-    fn the_monthly_cost_is_extrapolated_and_needs_two_samples() {
+    fn the_monthly_cost_is_extrapolated_and_needs_half_an_hour_of_samples() {
         let prices = Prices { gib_month: 9.0, thousand_writes: 2.0, thousand_reads: 1.0 };
         let daily = heartbeat(&[(0, 500), (86_400, 1500)]);
         assert_eq!(monthly_cost(&[&daily], prices), Some(90.0));
-        assert_eq!([monthly_cost(&[&daily, &heartbeat(&[(0, 5)])], prices), monthly_cost(&[], prices)], [None, None]);
+        assert_eq!(
+            [monthly_cost(&[&daily, &heartbeat(&[(0, 5), (1799, 9)])], prices), monthly_cost(&[], prices)],
+            [None, None]
+        );
     }
 }

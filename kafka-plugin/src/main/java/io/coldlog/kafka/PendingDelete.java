@@ -36,6 +36,16 @@ interface PendingDelete {
         }
 
         @Override
+        public boolean equals(Object other) {
+            return other instanceof OfPartition && toLine().equals(((OfPartition) other).toLine());
+        }
+
+        @Override
+        public int hashCode() {
+            return key().hashCode();
+        }
+
+        @Override
         public Object key() {
             return keyOf(partition, topicDeleted);
         }
@@ -62,6 +72,16 @@ interface PendingDelete {
 
         OfSegment(RemoteLogSegmentMetadata segment) {
             this.segment = segment;
+        }
+
+        @Override
+        public boolean equals(Object other) {
+            return other instanceof OfSegment && segment.equals(((OfSegment) other).segment);
+        }
+
+        @Override
+        public int hashCode() {
+            return key().hashCode();
         }
 
         @Override

@@ -14,11 +14,12 @@ import org.junit.jupiter.params.provider.ValueSource;
 class AddressTest {
     @Test
     void parsesUnixAndTcpAddresses() {
-        assertEquals(new Address.Unix("/run/cold log.sock"), Address.parse("rsm.config.", "unix:/run/cold log.sock "));
-        assertEquals(new Address.Unix("/run/s"), Address.parse("rsm.config.", "unix:///run/s"));
-        assertEquals(new Address.Unix("data/s"), Address.parse("rsm.config.", "unix:data/s"));
-        assertEquals(new Address.Tcp("localhost", 7070), Address.parse("rsm.config.", "localhost:7070"));
-        assertEquals(new Address.Tcp("[::1]", 7070), Address.parse("rsm.config.", "[::1]:7070"));
+        assertEquals("/run/cold log.sock", ((Address.Unix) Address.parse("rsm.config.", "unix:/run/cold log.sock ")).path);
+        assertEquals("/run/s", ((Address.Unix) Address.parse("rsm.config.", "unix:///run/s")).path);
+        assertEquals("data/s", ((Address.Unix) Address.parse("rsm.config.", "unix:data/s")).path);
+        assertEquals("localhost", ((Address.Tcp) Address.parse("rsm.config.", "localhost:7070")).host);
+        assertEquals("[::1]", ((Address.Tcp) Address.parse("rsm.config.", "[::1]:7070")).host);
+assertEquals(7070, ((Address.Tcp) Address.parse("rsm.config.", "[::1]:7070")).port);
     }
 
     @ParameterizedTest
