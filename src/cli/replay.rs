@@ -118,7 +118,11 @@ impl Replay {
 
     async fn open_group_store(&self, requests: &RequestCounters) -> Result<Option<Arc<dyn Store>>> {
         let Some(url) = &self.group_store else { return Ok(None) };
-        let store = coldlog_store::open(&StoreSettings::at(Location::parse(url)?)).await?;
+        let location = Location::parse(url)?;
+        if !location.has_consistent_listings() {
+            bail!(Config, "{url} cannot be the --group-store, because its listings lag; choose another store");
+        }
+        let store = coldlog_store::open(&StoreSettings::at(location)).await?;
         store.create_root().await?;
         // The listing reveals a wrong URL or credential now, instead of at the first offset commit.
         store.list("", coldlog_store::Filter::All).await?;

@@ -196,6 +196,13 @@ async fn build_setup(
     requests: &RequestCounters,
     reuse: impl Fn(&str, &StoreSettings) -> Option<Arc<NamedStore>>,
 ) -> Result<ArchiveSetup> {
+    if !config.default_store.location.has_consistent_listings() {
+        bail!(
+            Config,
+            "Swift cannot be the default store, because its listings lag and the index is a listing; give it another \
+             name under [stores], and send topics to it with a rule's `store`"
+        );
+    }
     let default =
         open_store(DEFAULT_STORE, &config.default_store, requests, reuse(DEFAULT_STORE, &config.default_store)).await?;
     let mut others = Vec::new();

@@ -9,7 +9,7 @@ use coldlog_common::error::Result;
 use futures::{StreamExt, TryStreamExt};
 use prometheus_client::metrics::counter::Counter;
 
-use crate::{Chunks, Download, Filter, NameVisitor, ObjectStatus, RetryPolicy, Store, UnfinishedUpload};
+use crate::{BucketReview, Chunks, Download, Filter, NameVisitor, ObjectStatus, RetryPolicy, Store, UnfinishedUpload};
 
 /// The page size that is assumed when estimating how many requests a listing took.
 const NAMES_PER_PAGE: u64 = 1000;
@@ -77,6 +77,10 @@ impl Store for CountingStore {
 
     async fn delete(&self, key: &str) -> Result<()> {
         self.0.delete(key).await
+    }
+
+    async fn review_bucket(&self) -> BucketReview {
+        self.0.review_bucket().await
     }
 
     fn retry_policy(&self) -> RetryPolicy {

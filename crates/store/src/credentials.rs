@@ -25,6 +25,7 @@ impl Credentials {
                 crate::azure::AzureLogin::parse(text)?;
             }
             Location::Gcs { .. } => check_gcs_service_account(text)?,
+            Location::Opendal(location) => _ = location.service.parse_credentials(text)?,
             _ => bail!(Config, "this kind of store does not use a credentials file"),
         }
         Ok(Self { text: Zeroizing::new(text.into()), is_bearer_token: false })

@@ -17,6 +17,6 @@ pub fn route_library_logs() {
 ///
 /// At levels more verbose than `WARN`, the back ends' libraries log whole requests and replies, including tokens.
 pub fn is_safe_to_log(event: &Metadata) -> bool {
-    const LIBRARIES: [&str; 5] = ["aws_", "hdfs_native", "object_store", "reqwest", "hyper"];
+    const LIBRARIES: [&str; 7] = ["aws_", "hdfs_native", "object_store", "opendal", "reqsign", "reqwest", "hyper"];
     *event.level() <= Level::WARN || !LIBRARIES.iter().any(|library| event.target().starts_with(library))
 }

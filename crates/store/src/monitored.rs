@@ -16,7 +16,8 @@ use coldlog_common::error::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::{
-    Chunks, Download, Filter, Location, NameVisitor, ObjectStatus, RetryPolicy, Store, StoreSettings, UnfinishedUpload,
+    BucketReview, Chunks, Download, Filter, Location, NameVisitor, ObjectStatus, RetryPolicy, Store, StoreSettings,
+    UnfinishedUpload,
     monitor::{Operation, StoreMonitor, report_if_slow},
 };
 
@@ -113,6 +114,10 @@ impl Store for MonitoredStore {
 
     async fn discard_unfinished(&self, upload: &UnfinishedUpload) -> Result<()> {
         run(self.operation("discard the unfinished upload", &upload.key), self.store.discard_unfinished(upload)).await
+    }
+
+    async fn review_bucket(&self) -> BucketReview {
+        self.operation("read the bucket settings of", "").scope(self.store.review_bucket()).await
     }
 
     async fn status(&self, key: &str) -> Result<ObjectStatus> {

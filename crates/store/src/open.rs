@@ -25,6 +25,8 @@ pub async fn open(settings: &StoreSettings) -> Result<Arc<dyn Store>> {
         }
         #[cfg(feature = "hdfs")]
         Location::Hdfs(hdfs) => Arc::new(crate::hdfs::HdfsStore::new(hdfs, settings.request_timeout).await?),
+        #[cfg(feature = "opendal")]
+        Location::Opendal(location) => Arc::new(crate::opendal::open(location, settings, retry_policy).await?),
         #[allow(unreachable_patterns, reason = "a build with every back end has no other location")]
         location => return Err(not_built(location)),
     };
@@ -38,6 +40,7 @@ fn not_built(location: &Location) -> Error {
         Location::Azure(_) => ("Azure", "azure"),
         Location::Gcs { .. } => ("GCS", "gcs"),
         Location::Hdfs(_) => ("HDFS", "hdfs"),
+        Location::Opendal(_) => ("WebHDFS, OSS, COS, OBS or Swift", "opendal"),
     };
     Error::new(Kind::Config, format!("this build of coldlog does not support {name} stores"))
         .with_advice(&format!("use a default build, or rebuild with `--features {feature}`"))

@@ -14,6 +14,7 @@ use object_store::{
     RetryConfig,
     client::{HttpClient, HttpError, HttpRequest, HttpRequestBody, HttpResponse},
 };
+use reqwest::redirect::Policy;
 use url::Url;
 
 use crate::{
@@ -35,21 +36,26 @@ pub struct Client(HttpClient);
 impl Client {
     /// Creates a client that trusts the PEM certificates in `ca`, or else the system's. This blocks to read them.
     pub fn new(ca: Option<&str>) -> Result<Self> {
-        let invalid = |error: reqwest::Error| external_error(Kind::Config, with_causes(&error));
         // A redirect would turn a write into a GET, whose success proves nothing.
-        let builder = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none());
-        // HTTP/2 would put all parallel parts on one connection.
-        let mut builder = builder.http1_only().pool_idle_timeout(IDLE_TIMEOUT).user_agent("coldlog");
-        if let Some(ca) = ca {
-            builder = builder.tls_certs_only(reqwest::Certificate::from_pem_bundle(ca.as_bytes()).map_err(invalid)?);
-        }
-        Ok(Self(HttpClient::new(builder.build().map_err(invalid)?)))
+        Ok(Self(HttpClient::new(reqwest_client(ca, Policy::none())?)))
     }
 
     /// Sends a request and returns the reply, whatever its status. An error does not contain the URL.
     pub async fn send(&self, request: HttpRequest) -> Result<HttpResponse> {
         self.0.execute(request).await.map_err(transport_error)
     }
+}
+
+/// Creates the library's client. This blocks to read the system's certificates.
+pub(crate) fn reqwest_client(ca: Option<&str>, redirects: Policy) -> Result<reqwest::Client> {
+    let invalid = |error: reqwest::Error| external_error(Kind::Config, with_causes(&error));
+    // HTTP/2 would put all parallel parts on one connection.
+    let builder = reqwest::Client::builder().redirect(redirects).http1_only();
+    let mut builder = builder.pool_idle_timeout(IDLE_TIMEOUT).user_agent("coldlog");
+    if let Some(ca) = ca {
+        builder = builder.tls_certs_only(reqwest::Certificate::from_pem_bundle(ca.as_bytes()).map_err(invalid)?);
+    }
+    builder.build().map_err(invalid)
 }
 
 fn transport_error(error: HttpError) -> Error {

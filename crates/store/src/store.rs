@@ -7,7 +7,7 @@ use bytes::Bytes;
 use coldlog_common::error::{Error, Kind, Result, bail};
 use futures::{TryStreamExt, stream::BoxStream};
 
-use crate::RetryPolicy;
+use crate::{BucketReview, RetryPolicy};
 
 /// The size of every part of a multipart upload except the last.
 pub const PART_BYTES: usize = 8 << 20;
@@ -27,7 +27,7 @@ pub type Chunks<'a> = BoxStream<'a, Result<Bytes>>;
 /// - **Writes are atomic.** A reader sees the whole object or none of it, even if the writer crashes or is cancelled.
 /// - **Writes are durable.** An object survives a crash once its write has returned `Ok`.
 /// - **Reads and listings are consistent.** They reflect every write and delete that returned before they began. The
-///   archive's index is a listing, so a store with eventually consistent listings is not supported.
+///   archive's index is a listing, so a store whose listings lag can hold only data.
 /// - **Concurrent writes of the same bytes to one key all succeed.** Concurrent writes of different bytes may fail, but
 ///   never leave a mixture.
 ///
@@ -107,7 +107,7 @@ pub trait Store: fmt::Display + Send + Sync {
     fn retry_policy(&self) -> RetryPolicy;
 
     /// Lists the uploads that any process has started and not finished, including those still running. The list is
-    /// empty for a server that removes abandoned uploads by itself.
+    /// empty for a server that removes abandoned uploads by itself, or that opendal cannot ask for them.
     async fn list_unfinished(&self) -> Result<Vec<UnfinishedUpload>> {
         Ok(Vec::new())
     }
@@ -115,6 +115,11 @@ pub trait Store: fmt::Display + Send + Sync {
     /// Deletes the data of an upload that `list_unfinished` returned.
     async fn discard_unfinished(&self, upload: &UnfinishedUpload) -> Result<()> {
         self.delete(&upload.key).await
+    }
+
+    /// Reads the bucket's lifecycle, versioning and soft-delete settings, as far as the credentials allow.
+    async fn review_bucket(&self) -> BucketReview {
+        BucketReview::default()
     }
 
     /// Returns an object's size and modification time.

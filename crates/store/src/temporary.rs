@@ -1,4 +1,4 @@
-//! Handles the temporary objects that the directory, HDFS and GCS back ends write during an upload.
+//! Handles the temporary objects that the directory, HDFS, WebHDFS and GCS back ends write during an upload.
 
 use coldlog_common::{
     error::{Context, Result},

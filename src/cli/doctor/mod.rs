@@ -2,6 +2,8 @@
 //!
 //! Each check produces a finding. A failed check does not stop the others, except those that depend on it.
 
+mod bucket;
+mod conformance;
 mod contents;
 mod directories;
 #[cfg(feature = "mirror")]
@@ -26,6 +28,10 @@ pub struct Doctor {
     /// for each entry in the broker's log.dirs
     #[arg(long, value_name = "DIR")]
     log_dir: Vec<PathBuf>,
+    /// Also check that each store behaves as coldlog requires. This writes about 1,050 objects and 100 MiB under a
+    /// scratch prefix, and deletes them again
+    #[arg(long)]
+    conformance: bool,
     #[cfg(feature = "mirror")]
     #[command(flatten)]
     mirror: mirror::MirrorFlags,
@@ -78,7 +84,7 @@ impl Finding {
             CheckStatus::Failed => "FAILED",
         };
         let remedy = self.remedy.as_ref().map(|remedy| format!("\n{:10}To fix it: {remedy}", "")).unwrap_or_default();
-        format!("  {status:7} {:14} {}{remedy}", self.check, self.detail)
+        format!("  {status:7} {:15} {}{remedy}", self.check, self.detail)
     }
 }
 
@@ -103,14 +109,22 @@ impl Doctor {
         };
         let mut default_store_is_usable = true;
         for store in node.archive.setup.current().stores() {
+            let settings = config.store(&store.name).unwrap_or(&config.default_store);
             let findings = if default_store_is_usable {
-                stores::check(&node.archive, store).await
+                stores::check(&node.archive, store, settings.location.has_consistent_listings()).await
             } else {
                 stores::not_checked(store)
             };
-            default_store_is_usable &=
-                store.name != coldlog_core::policy::DEFAULT_STORE || findings[0].status == CheckStatus::Ok;
+            let is_usable = findings[0].status == CheckStatus::Ok;
+            default_store_is_usable &= store.name != coldlog_core::policy::DEFAULT_STORE || is_usable;
+            let subject = findings[0].subject.clone();
             report(findings)?;
+            if is_usable {
+                report(bucket::check(&subject, &*store.store).await)?;
+            }
+            if is_usable && self.conformance {
+                conformance::check(&format!("store `{}`", store.name), settings, &mut report).await?;
+            }
         }
         report(contents::check_keys_and_rules(config))?;
         if default_store_is_usable {

@@ -28,6 +28,9 @@ fn for_failure(failure: StoreFailure) -> Option<&'static str> {
         StoreFailure::Certificate => {
             "set ca_file to the store's certificate authority, and use the host name in the store's certificate"
         }
+        StoreFailure::Kerberos if cfg!(target_feature = "crt-static") => {
+            "this static binary cannot use Kerberos; use the coldlog from the tarball or the .deb"
+        }
         StoreFailure::Kerberos => {
             "check kerberos_principal, kerberos_keytab and krb5.conf, and that libgssapi_krb5 is installed"
         }

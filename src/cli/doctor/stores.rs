@@ -19,8 +19,9 @@ use super::{CheckStatus, Finding, remedy};
 /// The number of upload parts in the large object that is used to measure throughput.
 const LARGE_PARTS: usize = 4;
 
-/// Checks one store. The first finding is always about the store's archive marker.
-pub async fn check(archive: &Archive, named_store: &NamedStore) -> Vec<Finding> {
+/// Checks one store. The first finding is always about the store's archive marker. Unless `lists_at_once`, the
+/// store holds only data, and its listings may lag.
+pub async fn check(archive: &Archive, named_store: &NamedStore, lists_at_once: bool) -> Vec<Finding> {
     let store = &*named_store.store;
     let mut probe = Probe { subject: subject(named_store), findings: Vec::new() };
     // Without the right marker, the location may belong to someone else, so nothing is written to it.
@@ -45,7 +46,7 @@ pub async fn check(archive: &Archive, named_store: &NamedStore) -> Vec<Finding> 
         })
         .await;
     let list = async {
-        if count_listed().await? != 1 {
+        if count_listed().await? != 1 && lists_at_once {
             return Err(stale_listing("an object that was just written is not in the listing"));
         }
         Ok(())
@@ -62,7 +63,7 @@ pub async fn check(archive: &Archive, named_store: &NamedStore) -> Vec<Finding> 
     }
     let delete = async {
         tokio::try_join!(store.delete(&small_key), store.delete(&large_key))?;
-        if count_listed().await.is_ok_and(|count| count > 0) {
+        if count_listed().await.is_ok_and(|count| count > 0) && lists_at_once {
             return Err(stale_listing("an object that was just deleted is still in the listing"));
         }
         Ok(())

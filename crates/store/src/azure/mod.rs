@@ -28,8 +28,8 @@ use self::{
     replies::{FailedReply, ListingPage},
 };
 use crate::{
-    AzureLocation, Chunks, Download, Filter, NameVisitor, RetryPolicy, Store, StoreFailure, StoreSettings,
-    parts::send_in_parallel, rest,
+    AzureLocation, BucketReview, BucketRisk, Chunks, Download, Filter, NameVisitor, RetryPolicy, Store, StoreFailure,
+    StoreSettings, parts::send_in_parallel, rest,
 };
 
 /// Azure's largest page size. Tests use a smaller one, so that the conformance suite's listing spans pages.
@@ -125,17 +125,24 @@ impl AzureStore {
         }
     }
 
-    async fn list_page(&self, prefix: &str, marker: &str) -> Result<ListingPage> {
+    async fn list_page(&self, prefix: &str, start: &str, marker: &str) -> Result<ListingPage> {
         let mut query = vec![("restype", "container"), ("comp", "list"), ("delimiter", "/")];
         query.extend([("maxresults", NAMES_PER_PAGE), ("prefix", prefix), ("marker", marker)]);
+        query.extend(marker.is_empty().then_some(("startFrom", start)));
         query.retain(|(_, value)| !value.is_empty());
         let url = rest::url(&self.access.endpoint, [self.location.container.as_str()], &query);
         let reply = self.send(rest::request(Method::GET, &url), Bytes::new()).await??;
         ListingPage::parse(&rest::read_body(reply).await?)
     }
 
-    /// Lists every page. `Filter::After` is applied only on the client, because an account with a hierarchical
-    /// namespace lists names in a different order.
+    /// Returns the number of days for which the account keeps deleted blobs, if soft delete is on.
+    async fn soft_delete_days(&self) -> Result<Option<u64>> {
+        let url = rest::url(&self.access.endpoint, [""], &[("restype", "service"), ("comp", "properties")]);
+        let reply = self.send(rest::request(Method::GET, &url), Bytes::new()).await??;
+        replies::soft_delete_days(&rest::read_body(reply).await?)
+    }
+
+    /// Lists every page.
     async fn list_directory(&self, directory: &str, filter: Filter<'_>, visit: NameVisitor<'_>) -> Result<()> {
         let full_directory = format!("{}{directory}", self.location.prefix);
         let prefix = if let Filter::StartingWith(start) = filter {
@@ -143,9 +150,16 @@ impl AzureStore {
         } else {
             full_directory.clone()
         };
+        // An account with a hierarchical namespace orders subdirectories differently, but only directories without them
+        // are listed from a name onward. Fabric's OneLake is left out, as nothing says that it supports `startFrom`.
+        let is_onelake = self.access.endpoint.host_str().is_some_and(|host| host.ends_with(".fabric.microsoft.com"));
+        let start = match filter {
+            Filter::After(last) if !is_onelake => format!("{full_directory}{last}"),
+            _ => String::new(),
+        };
         let mut marker = String::new();
         loop {
-            let page = self.retry_policy.retry(|| self.list_page(&prefix, &marker)).await?;
+            let page = self.retry_policy.retry(|| self.list_page(&prefix, &start, &marker)).await?;
             let previous = std::mem::replace(&mut marker, page.next_marker.clone());
             for key in page.keys() {
                 filter.visit_if_selected(rest::relative_name(&full_directory, &key)?, visit);
@@ -209,6 +223,15 @@ impl Store for AzureStore {
         self.retry_policy.retry(send).await
     }
 
+    async fn review_bucket(&self) -> BucketReview {
+        let mut review = BucketReview::default();
+        let days = review.record("soft delete", self.retry_policy.retry(|| self.soft_delete_days()).await);
+        review.risks.extend(days.flatten().map(BucketRisk::SoftDeletes));
+        let reason = Error::new(Kind::Refused, "Azure shows them only through its management API");
+        review.unreadable.push(("lifecycle rules and versioning", reason));
+        review
+    }
+
     fn retry_policy(&self) -> RetryPolicy {
         self.retry_policy
     }
@@ -217,5 +240,32 @@ impl Store for AzureStore {
 impl fmt::Display for AzureStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.location.to_string().trim_end_matches('/'))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Location, conformance::tests::required_env};
+
+    #[tokio::test]
+    #[ignore = "needs Azurite: run make test"]
+    async fn soft_delete_is_found() {
+        let url = format!("az://{}", required_env("COLDLOG_TEST_AZURE_CONTAINER"));
+        let settings = StoreSettings::at(Location::parse(&url).unwrap());
+        let Location::Azure(location) = &settings.location else { unreachable!() };
+        let store = AzureStore::new(location, &settings, RetryPolicy::new(settings.request_timeout)).await.unwrap();
+        let url = rest::url(&store.access.endpoint, [""], &[("restype", "service"), ("comp", "properties")]);
+        for (policy, expected) in [
+            ("<Enabled>true</Enabled><Days>14</Days>", vec![BucketRisk::SoftDeletes(14)]),
+            ("<Enabled>false</Enabled>", vec![]),
+        ] {
+            let body = format!(
+                "<StorageServiceProperties><DeleteRetentionPolicy>{policy}</DeleteRetentionPolicy></StorageServiceProperties>"
+            );
+            assert!(store.send(rest::request(Method::PUT, &url), body.into()).await.unwrap().is_ok());
+            let review = store.review_bucket().await;
+            assert_eq!((review.checked, review.risks), (vec!["soft delete"], expected));
+        }
     }
 }

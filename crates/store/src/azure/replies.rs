@@ -43,6 +43,25 @@ impl FailedReply {
     }
 }
 
+/// Reads from the account's service properties for how many days deleted blobs are kept, if soft delete is on.
+pub fn soft_delete_days(body: &[u8]) -> Result<Option<u64>> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Properties {
+        delete_retention_policy: Option<Policy>,
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Policy {
+        enabled: bool,
+        days: Option<u64>,
+    }
+    let properties: Properties = quick_xml::de::from_reader(body).map_err(|error| {
+        Error::new(Kind::Unavailable, format!("the reply is not the XML that Azure sends: {error}"))
+    })?;
+    Ok(properties.delete_retention_policy.filter(|policy| policy.enabled).and_then(|policy| policy.days))
+}
+
 impl From<FailedReply> for Error {
     fn from(failure: FailedReply) -> Self {
         let FailedReply { status, code, message, retry_after } = &failure;

@@ -71,12 +71,12 @@ pub fn store_settings(table: &Section<StoreSection>, directory: &Path) -> Result
     });
     section.request_timeout.parse_into(&mut settings.request_timeout, units::timeout)?;
     match settings.location {
-        Location::S3 { .. } | Location::Azure(_) | Location::Gcs { .. } => {
+        Location::S3 { .. } | Location::Azure(_) | Location::Gcs { .. } | Location::Opendal(_) => {
             parse_cloud_keys(section, directory, &mut settings)?
         }
         _ => Setting::require_absent(
             &section.cloud_keys(),
-            "only an S3, Azure or GCS store has this setting; remove it",
+            "a directory or an hdfs:// store does not have this setting; remove it",
         )?,
     }
     match settings.location {
@@ -85,6 +85,12 @@ pub fn store_settings(table: &Section<StoreSection>, directory: &Path) -> Result
     }
     match &mut settings.location {
         Location::Hdfs(hdfs) => parse_hdfs_keys(table, directory, hdfs)?,
+        Location::Opendal(location) if location.service.is_webhdfs() => {
+            let unused =
+                [&section.endpoint, &section.hadoop_conf_dir, &section.kerberos_principal, &section.kerberos_keytab];
+            Setting::require_absent(&unused, "a WebHDFS store does not have this setting; remove it")?;
+            location.user = section.user.text()?;
+        }
         _ => Setting::require_absent(&section.hdfs_keys(), "only an HDFS store has this setting; remove it")?,
     }
     Ok(settings)

@@ -1,6 +1,7 @@
 //! Uploads a large object to GCS as temporary objects in parallel, which the server then composes into one.
 //!
-//! The JSON API's resumable upload is not used, because it accepts parts only one after another.
+//! The compose request also deletes the parts, which soft delete and versioning then neither keep nor bill. The JSON
+//! API's resumable upload is not used, because it accepts parts only one after another.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -15,7 +16,7 @@ use http::{Method, header};
 use serde_json::json;
 
 use super::{Digest, GcsStore, gcs_error};
-use crate::{Chunks, Store, parts::send_in_parallel, rest};
+use crate::{Chunks, Filter, Store, parts::send_in_parallel, rest};
 
 /// The prefix of the temporary objects. It is separate from the archive's other prefixes, so that a lifecycle rule can
 /// delete what a crash leaves behind.
@@ -36,8 +37,11 @@ pub async fn put(gcs: &GcsStore, key: &str, parts: Chunks<'_>) -> Result<()> {
         components = composed;
     }
     compose(gcs, key.into(), &components).await?;
-    delete_all(gcs, temporary.keys()).await;
-    *temporary.count.get_mut() = 0;
+    // A server that does not know `deleteSourceObjects` still has the parts.
+    if let Ok(left) = gcs.list(PARTS_PREFIX, Filter::StartingWith(&format!("{:016x}-", temporary.id))).await {
+        delete_all(gcs, left.iter().map(|name| format!("{PARTS_PREFIX}{name}")).collect()).await;
+        *temporary.count.get_mut() = 0;
+    }
     Ok(())
 }
 
@@ -55,12 +59,17 @@ async fn compose(gcs: &GcsStore, key: String, components: &[Component]) -> Resul
             as u32,
     });
     let sources: Vec<_> = components.iter().map(|component| json!({"name": gcs.full_key(&component.key)})).collect();
-    let body = json!({"sourceObjects": sources, "destination": {"contentType": "application/octet-stream"}});
+    let body = json!({"sourceObjects": sources, "deleteSourceObjects": true, "destination": {"contentType": "application/octet-stream"}});
     let url = rest::url(&gcs.object_url(&key, &[]), ["compose"], &[]);
     let send = || async {
         let request = rest::request(Method::POST, &url).header(header::CONTENT_TYPE, "application/json");
         match gcs.send(request, body.to_string().into()).await? {
-            reply if reply.status() == 404 => Err(gcs_error(reply).await.with_kind(Kind::NotFound)),
+            // If the reply to an earlier attempt was lost, the parts are gone and the object is complete.
+            reply if reply.status() == 404 => {
+                let missing_part = gcs_error(reply).await.with_kind(Kind::NotFound);
+                let existing = gcs.send_empty(Method::GET, &gcs.object_url(&key, &[])).await?;
+                digest.check(existing).await.map_err(|_| missing_part)
+            }
             reply => digest.check(reply).await,
         }
     };

@@ -1,6 +1,7 @@
 //! The back end for Google Cloud Storage, through its JSON API. The server checks each body against a CRC-32C.
 
 mod auth;
+mod bucket;
 mod compose;
 
 use std::{fmt, ops::Range, sync::Arc};
@@ -25,7 +26,7 @@ use serde_json::{Value, json};
 use url::Url;
 
 use crate::{
-    Chunks, Download, Filter, NameVisitor, ObjectStatus, RetryPolicy, Store, StoreFailure, StoreSettings,
+    BucketReview, Chunks, Download, Filter, NameVisitor, ObjectStatus, RetryPolicy, Store, StoreFailure, StoreSettings,
     UnfinishedUpload, rest, temporary,
     throttling::{ErrorReply, retry_after},
 };
@@ -300,6 +301,10 @@ impl Store for GcsStore {
         let names = self.list(compose::PARTS_PREFIX, Filter::All).await?;
         let keys = names.iter().map(|name| format!("{}{name}", compose::PARTS_PREFIX)).collect();
         temporary::with_modification_times(self, keys).await
+    }
+
+    async fn review_bucket(&self) -> BucketReview {
+        bucket::review(self).await
     }
 
     fn retry_policy(&self) -> RetryPolicy {

@@ -3,6 +3,7 @@
 //! The server checks each body against a CRC-32C, which costs far less than signing the body with SHA-256. If the
 //! `checksums` setting is off, the signature covers the body instead.
 
+mod bucket;
 mod client;
 mod error;
 mod multipart;
@@ -10,7 +11,9 @@ mod multipart;
 use std::{fmt, ops::Range, sync::Arc};
 
 use async_trait::async_trait;
-use aws_sdk_s3::{Client, error::ProvideErrorMetadata, types};
+use aws_sdk_s3::{
+    Client, error::ProvideErrorMetadata, operation::list_objects_v2::builders::ListObjectsV2FluentBuilder, types,
+};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::Bytes;
 use coldlog_common::error::{Kind, Result, bail, with_causes};
@@ -18,8 +21,8 @@ use futures::{StreamExt, stream};
 
 use self::error::{s3_error, status_of};
 use crate::{
-    Chunks, Download, Filter, NameVisitor, ObjectStatus, RetryPolicy, S3Settings, ServerSideEncryption, Store,
-    StoreSettings, UnfinishedUpload,
+    BucketReview, Chunks, Download, Filter, NameVisitor, ObjectStatus, RetryPolicy, S3Settings, ServerSideEncryption,
+    Store, StoreSettings, UnfinishedUpload,
     failure::external_error,
     store::{object_size_in_reply, range_header},
 };
@@ -75,6 +78,17 @@ impl S3Store {
                 Box::pin(self.put_object(key, body, false)).await
             }
             Err(error) => Err(s3_error(error)),
+        }
+    }
+
+    fn list_request(&self, full_directory: &str, filter: Filter<'_>) -> ListObjectsV2FluentBuilder {
+        let request = self.client.list_objects_v2().bucket(&*self.bucket).delimiter("/").prefix(full_directory);
+        match filter {
+            // A directory bucket of S3 Express lists only whole directories, and in no order.
+            _ if self.bucket.ends_with("--x-s3") => request,
+            Filter::All => request,
+            Filter::StartingWith(prefix) => request.prefix(format!("{full_directory}{prefix}")),
+            Filter::After(last) => request.start_after(format!("{full_directory}{last}")),
         }
     }
 
@@ -142,12 +156,7 @@ impl Store for S3Store {
 
     async fn list_each(&self, directory: &str, filter: Filter<'_>, visit: NameVisitor<'_>) -> Result<()> {
         let full_directory = self.full_key(directory);
-        let request = self.client.list_objects_v2().bucket(&*self.bucket).delimiter("/");
-        let mut request = match filter {
-            Filter::All => request.prefix(&full_directory),
-            Filter::StartingWith(prefix) => request.prefix(format!("{full_directory}{prefix}")),
-            Filter::After(last) => request.prefix(&full_directory).start_after(format!("{full_directory}{last}")),
-        };
+        let mut request = self.list_request(&full_directory, filter);
         loop {
             let send = || async { request.clone().send().await.map_err(s3_error) };
             let page = self.retry_policy.retry(send).await?;
@@ -183,6 +192,10 @@ impl Store for S3Store {
         multipart::abort(self, &upload.key, upload.upload_id.as_deref().unwrap_or_default()).await
     }
 
+    async fn review_bucket(&self) -> BucketReview {
+        bucket::review(self).await
+    }
+
     fn retry_policy(&self) -> RetryPolicy {
         self.retry_policy
     }
@@ -191,5 +204,24 @@ impl Store for S3Store {
 impl fmt::Display for S3Store {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(format!("s3://{}/{}", self.bucket, self.prefix).trim_end_matches('/'))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Credentials, Location};
+
+    #[tokio::test]
+    async fn a_directory_bucket_is_asked_only_for_whole_directories() {
+        let mut settings = StoreSettings::at(Location::parse("s3://logs").unwrap());
+        let keys = Credentials::parse(&settings.location, "aws_access_key_id=a\naws_secret_access_key=b");
+        settings.endpoint = Some("http://127.0.0.1:1".into());
+        settings.credentials = Some(keys.unwrap());
+        for (bucket, prefix, start_after) in [("logs", "d/a", Some("d/a")), ("logs--usw2-az1--x-s3", "d/", None)] {
+            let store = S3Store::new(bucket, "", &settings, RetryPolicy::new(settings.request_timeout)).await.unwrap();
+            assert_eq!(store.list_request("d/", Filter::StartingWith("a")).get_prefix().as_deref(), Some(prefix));
+            assert_eq!(store.list_request("d/", Filter::After("a")).get_start_after().as_deref(), start_after);
+        }
     }
 }

@@ -8,7 +8,7 @@ use coldlog_common::{
 };
 use url::Url;
 
-use super::{AzureLocation, HdfsSettings};
+use super::{AzureLocation, HdfsSettings, OpendalLocation, OpendalService};
 use crate::StoreFailure;
 
 /// The kind of a store and the root of its objects.
@@ -34,10 +34,30 @@ pub enum Location {
         /// The prefix of every key. It is empty or ends in `/`.
         prefix: String,
     },
+    /// A prefix in a service that is reached through opendal.
+    Opendal(OpendalLocation),
 }
 
 impl Location {
-    /// Parses a path, or a `file`, `s3`, `s3a`, `az`, `abfs`, `abfss`, `gs` or `hdfs` URL.
+    /// Returns true if a listing reflects every earlier write and delete, which the archive's index needs.
+    pub fn has_consistent_listings(&self) -> bool {
+        !matches!(self, Self::Opendal(OpendalLocation { service: OpendalService::Swift, .. }))
+    }
+
+    /// Returns the location of a directory inside this one. `directory` ends in `/`.
+    pub fn join(mut self, directory: &str) -> Self {
+        match &mut self {
+            Self::Directory(path) => path.push(directory),
+            Self::Hdfs(HdfsSettings { root: prefix, .. })
+            | Self::S3 { prefix, .. }
+            | Self::Azure(AzureLocation { prefix, .. })
+            | Self::Gcs { prefix, .. }
+            | Self::Opendal(OpendalLocation { prefix, .. }) => prefix.push_str(directory),
+        }
+        self
+    }
+
+    /// Parses a path, or a URL with the scheme of a supported store.
     pub fn parse(url: &str) -> Result<Self> {
         let url = url.trim();
         reject_secrets(url).map_err(|error| error.with_source(StoreFailure::Credentials))?;
@@ -59,7 +79,16 @@ impl Location {
         };
         let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
         let prefix: String = path.split('/').filter(|part| !part.is_empty()).map(|part| format!("{part}/")).collect();
-        match scheme.to_ascii_lowercase().as_str() {
+        let lowercase_scheme = scheme.to_ascii_lowercase();
+        if let Some(service) = OpendalService::of_scheme(&lowercase_scheme) {
+            return OpendalLocation::parse(service, authority, prefix).map(Self::Opendal);
+        }
+        match lowercase_scheme.as_str() {
+            "memory" | "memcached" | "redis" | "ftp" | "sftp" | "webdav" | "ipfs" => bail!(
+                Config,
+                "{scheme}:// cannot hold an archive, because it does not promise a durable write that the next read sees; \
+                 use an object store, HDFS or a directory"
+            ),
             "hdfs" => HdfsSettings::parse(authority, &prefix).map(Self::Hdfs),
             "file" => Url::parse(url)
                 .ok()
@@ -80,7 +109,8 @@ impl Location {
             "s3" | "s3a" => Ok(Self::S3 { bucket: authority.into(), prefix }),
             _ => bail!(
                 Config,
-                "{scheme}:// is not a kind of store; use a path, file://, s3://, az://, abfss://, gs:// or hdfs://"
+                "{scheme}:// is not a kind of store; use a path, file://, s3://, az://, abfss://, gs://, hdfs://, \
+                 webhdfs://, oss://, cos://, obs:// or swift://"
             ),
         }
     }

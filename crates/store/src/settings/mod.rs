@@ -5,9 +5,11 @@ mod azure;
 mod endpoint;
 mod hdfs;
 mod location;
+mod opendal;
 mod s3;
 mod store;
 
+pub use self::opendal::{OpendalLocation, OpendalService};
 pub use azure::{AzureAccount, AzureLocation};
 pub use endpoint::{parse_ca, parse_endpoint};
 pub use hdfs::HdfsSettings;

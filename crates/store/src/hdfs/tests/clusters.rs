@@ -16,7 +16,7 @@ use super::support::{
 };
 use crate::{
     Filter, HdfsSettings, PART_BYTES, Store,
-    conformance::{pattern, required_env},
+    conformance::{pattern, tests::required_env},
     hdfs::HdfsStore,
 };
 

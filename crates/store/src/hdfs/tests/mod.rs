@@ -17,7 +17,7 @@ use self::support::{
 use super::{HdfsStore, metadata::file_status, pending_file::PendingFile};
 use crate::{
     Filter, HdfsSettings, Location, Store, StoreFailure, StoreSettings,
-    conformance::{conforms, pattern},
+    conformance::{pattern, tests::conforms},
 };
 
 #[test]

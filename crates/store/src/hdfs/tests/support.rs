@@ -16,7 +16,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Chunks, HdfsSettings, Location, PART_BYTES, Store, conformance::required_env, hdfs::HdfsStore};
+use crate::{Chunks, HdfsSettings, Location, PART_BYTES, Store, conformance::tests::required_env, hdfs::HdfsStore};
 
 /// A generous limit, whose only purpose is to turn a hang into a failure.
 const HANG_TIMEOUT: Duration = Duration::from_secs(180);

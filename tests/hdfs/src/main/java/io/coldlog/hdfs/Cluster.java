@@ -74,6 +74,8 @@ public final class Cluster {
         }
         System.out.println("ready " + url);
         if (kind.equals("plain")) {
+            System.out.println("also webhdfs://127.0.0.1:"
+                    + cluster.getNameNode().getHttpAddress().getPort() + "/");
             Thread.currentThread().join();
         }
         BufferedReader commands = new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));

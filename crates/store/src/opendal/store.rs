@@ -1,0 +1,306 @@
+//! Implements the store's operations with an opendal operator.
+
+use std::{fmt, ops::Range, sync::Arc};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use coldlog_common::{
+    error::{Context, Error, Kind, Result, bail},
+    runtime::with_timeout,
+};
+use futures::{StreamExt, TryStreamExt, stream};
+use opendal::{ErrorKind, Operator, Writer};
+
+use super::{opendal_error, webhdfs::WebHdfsWriter};
+use crate::{
+    BucketReview, Chunks, Download, Filter, NameVisitor, ObjectStatus, OpendalLocation, OpendalService, RetryPolicy,
+    Store, StoreFailure, UnfinishedUpload, temporary,
+};
+
+/// The length of what opendal appends to a Swift object's name to name a segment: a UUID, `/` and 8 digits.
+const SWIFT_SEGMENT_SUFFIX_BYTES: usize = 45;
+/// The limit of one step of a write, in request timeouts. A step has up to two requests, which the transport retries.
+const TIMEOUTS_PER_WRITE_STEP: u32 = 10;
+
+pub struct OpendalStore {
+    pub(super) operator: Operator,
+    pub(super) location: OpendalLocation,
+    pub(super) webhdfs: Option<WebHdfsWriter>,
+    pub(super) retry_policy: RetryPolicy,
+}
+
+/// A write whose data is removed when this is dropped, unless it was completed.
+struct PendingWrite {
+    writer: Option<Writer>,
+    temporary: Option<(Operator, Arc<str>)>,
+}
+
+impl Drop for PendingWrite {
+    fn drop(&mut self) {
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
+        // What this misses is left to `gc`, or to the bucket's rule for unfinished uploads.
+        if let Some((operator, path)) = self.temporary.take() {
+            runtime.spawn(async move { operator.delete(&path).await });
+        } else if let Some(mut writer) = self.writer.take() {
+            runtime.spawn(async move { writer.abort().await });
+        }
+    }
+}
+
+impl OpendalStore {
+    fn path(&self, key: &str) -> String {
+        format!("{}{key}", self.location.prefix)
+    }
+
+    /// Converts the error of a request that cannot fail because of a missing object.
+    fn root_error(&self, error: opendal::Error) -> Error {
+        let is_missing = error.kind() == ErrorKind::NotFound;
+        let error = opendal_error(error);
+        match self.webhdfs {
+            _ if !is_missing => error,
+            Some(_) => error.with_kind(Kind::Refused).with_source(StoreFailure::RootMissing),
+            None => error.with_kind(Kind::Refused).with_source(StoreFailure::BucketMissing),
+        }
+    }
+
+    /// Fails unless the bucket or the root directory exists. Only then does a 404 show that an object is absent.
+    async fn require_root(&self) -> Result<()> {
+        let found = match self.webhdfs {
+            Some(_) => self.operator.stat(&self.path("")).await.map(drop),
+            None => {
+                async { self.operator.lister_with(&self.path("")).limit(1).await?.try_next().await.map(drop) }.await
+            }
+        };
+        found.map_err(|error| self.root_error(error))
+    }
+
+    async fn stat(&self, path: &str) -> Result<ObjectStatus> {
+        match self.operator.stat(path).await {
+            Ok(found) => {
+                let modified_ms = found.last_modified().map(|time| time.into_inner().as_millisecond());
+                Ok(ObjectStatus { size: found.content_length(), modified_ms })
+            }
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                // As on HDFS, a missing root has no files, which lets `init` find that it must create the archive.
+                if self.webhdfs.is_none() {
+                    self.require_root().await?;
+                }
+                bail!(NotFound, "no such object")
+            }
+            Err(error) => Err(opendal_error(error)),
+        }
+    }
+
+    /// Makes one attempt to write a WebHDFS file, under a temporary name.
+    async fn write_file(&self, webhdfs: &WebHdfsWriter, key: &str, parts: Chunks<'_>) -> Result<()> {
+        // WebHDFS would create a missing root.
+        self.retry_policy.retry(|| self.require_root()).await?;
+        let destination = self.path(key);
+        let directory = destination.rfind('/').map_or("", |end| &destination[..=end]);
+        let path: Arc<str> = format!("{directory}{}", temporary::new_name()).into();
+        let mut pending = PendingWrite { writer: None, temporary: Some((self.operator.clone(), path.clone())) };
+        let size = webhdfs.create(&path, parts).await?;
+        self.require_size(&path, size).await?;
+        self.retry_policy.once(webhdfs.rename(&path, &destination)).await?;
+        pending.temporary = None;
+        Ok(())
+    }
+
+    async fn write_object(&self, key: &str, mut parts: Chunks<'_>) -> Result<()> {
+        let limit = self.retry_policy.timeout().saturating_mul(TIMEOUTS_PER_WRITE_STEP);
+        let path = self.path(key);
+        // A 404 is also the answer if the unfinished upload has expired, or was completed by an earlier attempt.
+        let failed = |error: opendal::Error| match error.message().contains("NoSuchUpload") {
+            true => opendal_error(error).with_kind(Kind::Unavailable),
+            false => self.root_error(error),
+        };
+        let mut pending = PendingWrite { writer: None, temporary: None };
+        let writer = pending.writer.insert(self.operator.writer(&path).await.map_err(failed)?);
+        let mut size = 0;
+        while let Some(part) = parts.try_next().await? {
+            size += part.len() as u64;
+            // The writer keeps a part until it gets the next, so it must not hold one of the caller's buffers.
+            let copy = Bytes::copy_from_slice(&part);
+            drop(part);
+            with_timeout(limit, async { writer.write(copy).await.map_err(failed) }).await?;
+        }
+        // The upload is not aborted from here on. On Swift, that would delete the data of an object that was completed
+        // although the reply was lost.
+        if let Some(mut writer) = pending.writer.take() {
+            with_timeout(limit, async { writer.close().await.map_err(failed) }).await?;
+        }
+        // Other objects can be overwritten at any time.
+        if key.starts_with("data/") { self.require_size(&path, size).await } else { Ok(()) }
+    }
+
+    /// No checksum is sent, and the broker deletes its copy of a segment once the write returns.
+    async fn require_size(&self, path: &str, size: u64) -> Result<()> {
+        let stored = self.retry_policy.retry(|| self.stat(path)).await.context("reading the size of the new object")?;
+        if stored.size != size {
+            bail!(Unavailable, "the store has {} of the {size} bytes that were written", stored.size);
+        }
+        Ok(())
+    }
+
+    /// Calls `visit` with the path of each entry in a directory or, if `is_recursive`, of each object with the prefix.
+    async fn visit_paths(
+        &self,
+        path: &str,
+        start_after: Option<String>,
+        is_recursive: bool,
+        visit: NameVisitor<'_>,
+    ) -> Result<()> {
+        let failed = |error| self.root_error(error);
+        let mut request = self.operator.lister_with(path).recursive(is_recursive);
+        if let Some(last) = start_after.filter(|_| self.operator.info().capability().list_with_start_after) {
+            request = request.start_after(&last);
+        }
+        let mut entries = request.await.map_err(failed)?;
+        while let Some(entry) = self.retry_policy.once(async { entries.try_next().await.map_err(failed) }).await? {
+            visit(entry.path());
+        }
+        Ok(())
+    }
+
+    /// Lists a directory, including its temporary files.
+    async fn list_all(&self, directory: &str, filter: Filter<'_>) -> Result<Vec<String>> {
+        let path = self.path(directory);
+        let start_after = if let Filter::After(last) = filter { Some(format!("{path}{last}")) } else { None };
+        let mut backoff = self.retry_policy.backoff();
+        loop {
+            let mut names = Vec::new();
+            let mut visit =
+                |found: &str| names.extend(found.strip_prefix(&path).filter(|name| !name.is_empty()).map(String::from));
+            let mut listed = self.visit_paths(&path, start_after.clone(), false, &mut visit).await;
+            // opendal takes any 404 from WebHDFS for an empty directory.
+            if listed.is_ok() && names.is_empty() && self.webhdfs.is_some() {
+                listed = self.retry_policy.once(self.require_root()).await;
+            }
+            match listed {
+                Err(error) if error.is_transient() => {
+                    tokio::time::sleep(backoff.delay_after(&error).ok_or(error)?).await
+                }
+                listed => return listed.map(|()| names),
+            }
+        }
+    }
+
+    /// Deletes the segments of a large Swift object, which are objects of their own.
+    async fn delete_swift_segments(&self, path: &str) -> Result<()> {
+        let prefix = format!(".segments/{path}");
+        let mut segments = Vec::new();
+        let mut visit = |found: &str| {
+            segments.extend((found.len() == prefix.len() + SWIFT_SEGMENT_SUFFIX_BYTES).then(|| found.to_owned()))
+        };
+        self.visit_paths(&prefix, None, true, &mut visit).await?;
+        for segment in segments {
+            self.retry_policy.retry(|| async { self.operator.delete(&segment).await.map_err(opendal_error) }).await?;
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Store for OpendalStore {
+    async fn create_root(&self) -> Result<()> {
+        if self.webhdfs.is_none() {
+            return Ok(());
+        }
+        self.retry_policy
+            .retry(|| async { self.operator.create_dir(&self.path("")).await.map_err(opendal_error) })
+            .await
+    }
+
+    async fn put(&self, key: &str, body: Bytes) -> Result<()> {
+        let mut backoff = self.retry_policy.backoff();
+        loop {
+            match self.put_parts(key, stream::iter([Ok(body.clone())]).boxed()).await {
+                // For the other services, the transport has retried already.
+                Err(error) if error.is_transient() && self.webhdfs.is_some() => {
+                    tokio::time::sleep(backoff.delay_after(&error).ok_or(error)?).await
+                }
+                written => return written,
+            }
+        }
+    }
+
+    async fn put_new(&self, key: &str, body: Bytes) -> Result<()> {
+        match self.status_if_exists(key).await? {
+            Some(_) => Ok(()),
+            None => self.put(key, body).await,
+        }
+    }
+
+    async fn put_parts(&self, key: &str, parts: Chunks<'_>) -> Result<()> {
+        match &self.webhdfs {
+            Some(webhdfs) => self.write_file(webhdfs, key, parts).await,
+            None => self.write_object(key, parts).await,
+        }
+    }
+
+    async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Download> {
+        let path = self.path(key);
+        // Not every service gives the object's size with a range of it.
+        let ObjectStatus { size, modified_ms } = self.stat(&path).await?;
+        let download = |body| Download { object_size: size, modified_ms, body };
+        let reader = self.operator.reader(&path).await.map_err(opendal_error)?;
+        let body = match range.map(|range| range.start..range.end.min(size)) {
+            Some(range) if range.is_empty() => return Ok(download(stream::empty().boxed())),
+            Some(range) => reader.into_stream(range).await,
+            // An object can be replaced after its size was read. The caller then sees another length, and retries.
+            None => reader.into_stream(..).await,
+        };
+        // An object that is deleted in between is found missing by the retry.
+        let interrupted = |error| match opendal_error(error) {
+            error if error.kind == Kind::NotFound => error.with_kind(Kind::Unavailable),
+            error => error,
+        };
+        Ok(download(body.map_err(interrupted)?.map_ok(|buffer| buffer.to_bytes()).map_err(interrupted).boxed()))
+    }
+
+    async fn status(&self, key: &str) -> Result<ObjectStatus> {
+        let path = self.path(key);
+        self.retry_policy.retry(|| self.stat(&path)).await
+    }
+
+    async fn list_each(&self, directory: &str, filter: Filter<'_>, visit: NameVisitor<'_>) -> Result<()> {
+        temporary::visit_published(&self.list_all(directory, filter).await?, filter, visit);
+        Ok(())
+    }
+
+    async fn delete(&self, key: &str) -> Result<()> {
+        let path = self.path(key);
+        // opendal takes any 404 for a successful delete.
+        self.retry_policy.retry(|| self.require_root()).await?;
+        let delete = || async { self.operator.delete(&path).await.map_err(|error| self.root_error(error)) };
+        self.retry_policy.retry(delete).await?;
+        // The segments go last, so that no object is left without its data.
+        if self.location.service == OpendalService::Swift {
+            self.delete_swift_segments(&path).await?;
+        }
+        Ok(())
+    }
+
+    async fn review_bucket(&self) -> BucketReview {
+        let reason = Error::new(Kind::Refused, "opendal has no request for them");
+        let unreadable = self.webhdfs.is_none().then_some(("lifecycle rules and versioning", reason));
+        BucketReview { unreadable: unreadable.into_iter().collect(), ..BucketReview::default() }
+    }
+
+    async fn list_unfinished(&self) -> Result<Vec<UnfinishedUpload>> {
+        if self.webhdfs.is_none() {
+            return Ok(Vec::new());
+        }
+        temporary::find_files(self, |directory| async move { self.list_all(&directory, Filter::All).await }).await
+    }
+
+    fn retry_policy(&self) -> RetryPolicy {
+        self.retry_policy
+    }
+}
+
+impl fmt::Display for OpendalStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.location.fmt(f)
+    }
+}
