@@ -83,8 +83,10 @@ async fn a_consumer_that_has_validated_its_position_may_continue_among_the_offse
     client.poll_until("orders", &mut [0], &[100]).await;
     elect(&archive, &endpoint, winner, 120).await;
     assert_eq!(client.end_of_epoch("orders", 1).await, Ok((i64::MAX, 1)));
-    assert_eq!(endpoint.connect().await.fetch("orders", 95).await.err(), None);
-    assert_eq!(client.fetch("orders", 95).await.err(), None);
+    // A consumer that sends no epoch is another one, although it has the same address and client id.
+    assert_eq!(endpoint.connect().await.fetch("orders", 95).await.err(), Some(OffsetOutOfRange));
+    assert_eq!(endpoint.connect().await.fetch_with_epoch("orders", 95, i32::MAX).await, Ok(()));
+    assert_eq!(client.fetch_with_epoch("orders", 95, i32::MAX).await, Ok(()));
 }
 
 #[tokio::test]

@@ -9,6 +9,7 @@
 use std::{
     hash::{BuildHasher, RandomState},
     num::NonZeroUsize,
+    sync::atomic::{AtomicI64, Ordering::Relaxed},
 };
 
 use coldlog_common::runtime;
@@ -44,15 +45,23 @@ struct PartitionEpochs {
     required: LeaderEpoch,
 }
 
-/// The current time as an epoch. It never goes back, even if the system's clock is set back.
+/// The current time as an epoch. It follows the system's clock when that is set forward, and keeps running when it is
+/// set back.
 struct EpochClock {
-    start_ms: i64,
+    /// The time of `started`, by the latest reading of the system's clock that was ahead.
+    start_ms: AtomicI64,
     started: Instant,
 }
 
 impl EpochClock {
     fn now(&self) -> LeaderEpoch {
-        let seconds = (self.start_ms + self.started.elapsed().as_millis() as i64) / 1000 - FIRST_SECOND;
+        self.at(runtime::now_ms())
+    }
+
+    fn at(&self, system_ms: i64) -> LeaderEpoch {
+        let elapsed_ms = self.started.elapsed().as_millis() as i64;
+        let start_ms = self.start_ms.fetch_max(system_ms - elapsed_ms, Relaxed).max(system_ms - elapsed_ms);
+        let seconds = (start_ms + elapsed_ms) / 1000 - FIRST_SECOND;
         LeaderEpoch(seconds.clamp(1, i64::from(i32::MAX) - 1) as i32)
     }
 
@@ -64,7 +73,7 @@ impl EpochClock {
 
 impl AdvertisedEpochs {
     pub fn new(has_peers: bool) -> Self {
-        let clock = EpochClock { start_ms: runtime::now_ms(), started: Instant::now() };
+        let clock = EpochClock { start_ms: runtime::now_ms().into(), started: Instant::now() };
         let state = RequiredEpochs { default: clock.next(), partitions: LruCache::sparse(MAX_PARTITIONS) };
         Self { has_peers, clock, hasher: RandomState::new(), state: Mutex::new(state) }
     }
@@ -113,6 +122,13 @@ impl AdvertisedEpochs {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn the_clock_follows_the_system_forward_but_not_back() {
+        let clock = EpochClock { start_ms: 0.into(), started: Instant::now() };
+        let epochs = [10, 70, 20].map(|seconds| clock.at((FIRST_SECOND + seconds) * 1000).0);
+        assert_eq!(epochs, [10, 70, 70]);
+    }
 
     #[test]
     fn a_partition_that_was_forgotten_requires_a_new_epoch() {

@@ -56,10 +56,10 @@ impl Dispatcher {
             ApiKey::DescribeConfigs => reply.with(&metadata.describe_configs(permissions, request.body()?).await),
             ApiKey::ListOffsets => reply.with(&list_offsets(archive, permissions, request.body()?).await),
             ApiKey::OffsetForLeaderEpoch => {
-                let body = request.body()?;
+                let response = epoch_end_offsets(archive, permissions, request.body()?).await;
                 let client = ClientIdentity { address: session.peer.ip(), id: request.client_id() };
-                session.fetch.note_validation(client, &body);
-                reply.with(&epoch_end_offsets(archive, permissions, body).await)
+                session.fetch.note_validation(client, &response);
+                reply.with(&response)
             }
             ApiKey::Fetch => {
                 let body = request.body()?;

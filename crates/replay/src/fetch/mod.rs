@@ -15,7 +15,7 @@ use coldlog_format::kafka::Topic;
 use futures::{StreamExt, stream};
 use kafka_protocol::{
     ResponseError,
-    messages::{FetchRequest, FetchResponse, OffsetForLeaderEpochRequest, fetch_response::FetchableTopicResponse},
+    messages::{FetchRequest, FetchResponse, OffsetForLeaderEpochResponse, fetch_response::FetchableTopicResponse},
 };
 use tokio::time::{Instant, sleep_until, timeout};
 
@@ -65,13 +65,13 @@ pub struct FetchState {
 }
 
 impl FetchState {
-    /// Notes that a client validates its positions in these partitions. Its next fetches may then continue anywhere,
-    /// whatever it has read before.
-    pub fn note_validation(&mut self, client: ClientIdentity, request: &OffsetForLeaderEpochRequest) {
-        for requested in &request.topics {
-            let Ok(topic) = Topic::new(&requested.topic) else { continue };
-            for query in &requested.partitions {
-                self.history.forget_records(client, topic.clone(), query.partition);
+    /// Notes that a client has validated its positions in these partitions. Its next fetches may then continue
+    /// anywhere, whatever it has read before.
+    pub fn note_validation(&mut self, client: ClientIdentity, response: &OffsetForLeaderEpochResponse) {
+        for answered in &response.topics {
+            let Ok(topic) = Topic::new(&answered.topic) else { continue };
+            for answer in answered.partitions.iter().filter(|answer| answer.error_code == 0) {
+                self.history.note_validation(client, topic.clone(), answer.partition);
             }
         }
     }

@@ -131,10 +131,10 @@ impl EarlierFetches {
         }
     }
 
-    /// Forgets which records of a partition the client has read.
-    pub fn forget_records(&mut self, client: ClientIdentity, topic: Topic, number: i32) {
-        self.all_clients.forget_records(client, &topic, number);
-        self.last_seen.entry(TopicPartition { topic, number }).and_modify(LastSeenPartition::forget_records);
+    /// Notes that the client has validated its position in a partition.
+    pub fn note_validation(&mut self, client: ClientIdentity, topic: Topic, number: i32) {
+        self.all_clients.note_validation(client, &topic, number);
+        self.last_seen.entry(TopicPartition { topic, number }).and_modify(|seen| seen.is_validated = true);
     }
 
     fn last_seen(&self, client: ClientIdentity, partition: &PartitionId, offset: Offset) -> Option<LastSeenPartition> {
@@ -207,13 +207,16 @@ impl PartitionFetch {
         let before_reply = lineage.as_ref().and_then(|lineage| EpochRecords::before(&partition, lineage, offset));
         // After an unclean election, the new log can grow past the consumer's offset between two listings. A consumer
         // that does not validate its position must still get the error that it would have got while the log was shorter.
-        let is_replaced = last_seen.zip(before_reply.as_ref()).is_some_and(|(seen, now)| seen.is_replaced_by(now));
+        // A fetch without an epoch is not from the consumer that validated, even if it has the same identity.
+        let unvalidated = last_seen.filter(|seen| !seen.is_validated || self.client_epoch <= LeaderEpoch::ZERO);
+        let is_replaced = unvalidated.zip(before_reply.as_ref()).is_some_and(|(seen, now)| seen.is_replaced_by(now));
         self.seen = Some(LastSeenPartition {
             topic_id,
             was_empty: is_waiting_at_zero,
             next_offsets: offset..=offset,
             before_reply,
             end_of_reply: None,
+            is_validated: false,
         });
         if is_waiting_at_zero {
             self.read_offset = archived.start;

@@ -35,18 +35,14 @@ pub struct LastSeenPartition {
     pub before_reply: Option<EpochRecords>,
     /// The last records of the reply.
     pub end_of_reply: Option<EpochRecords>,
+    /// True if a consumer with this identity has validated its position since.
+    pub is_validated: bool,
 }
 
 impl LastSeenPartition {
     /// Returns true if the record that the consumer has read last is not the one that the archive has now.
     pub fn is_replaced_by(&self, current: &EpochRecords) -> bool {
         self.before_reply.iter().chain(&self.end_of_reply).any(|read| read.are_replaced_by(current))
-    }
-
-    /// Forgets which records the consumer has read, because it checks them itself.
-    pub fn forget_records(&mut self) {
-        self.before_reply = None;
-        self.end_of_reply = None;
     }
 }
 
@@ -81,9 +77,9 @@ impl ClientPositions {
         (applies && seen.next_offsets.contains(&offset)).then(|| seen.clone())
     }
 
-    pub fn forget_records(&self, client: ClientIdentity, topic: &Topic, number: i32) {
+    pub fn note_validation(&self, client: ClientIdentity, topic: &Topic, number: i32) {
         if let Some((_, seen)) = self.positions.lock().peek_mut(&self.key(client, topic, number)) {
-            seen.forget_records();
+            seen.is_validated = true;
         }
     }
 
@@ -110,6 +106,7 @@ mod tests {
             next_offsets: Offset(0)..=Offset(500),
             before_reply: None,
             end_of_reply: None,
+            is_validated: false,
         };
         positions.record(client, &partition, seen);
         let recreated = PartitionId { topic_id: Uuid([1; 16]), ..partition.clone() };
