@@ -3,9 +3,10 @@ WITH_SERVERS := scripts/with-servers
 END_TO_END := $(WITH_SERVERS) $(MVN) verify --projects tests/kafka/broker,tests/kafka
 # Add -Dtest=CLASS to run a test class that `make test` leaves out.
 ON_REQUEST := $(WITH_SERVERS) $(MVN) verify -Dsurefire.failIfNoSpecifiedTests=false -DfailIfNoTests=false
+ON_JAVA_11 := COLDLOG_BROKER_JAVA=$$(bash -c 'source scripts/programs.sh && conda_program java openjdk=11')
 KAFKA_OLDEST := $(shell sed -n 's:.*<kafka.oldest>\(.*\)</kafka.oldest>.*:\1:p' pom.xml)
 
-.PHONY: build dist demo docs prerequisites lint test test-full test-spark soak chaos fuzz bench bench-sidecar bench-scaling clean
+.PHONY: build dist demo docs prerequisites lint test test-full test-roots test-spark soak chaos fuzz bench bench-sidecar bench-scaling clean
 .NOTPARALLEL:
 
 # Builds target/release/coldlog and kafka-plugin/target/coldlog-kafka-plugin.jar
@@ -13,8 +14,9 @@ build:
 	cargo build --locked --release --package coldlog
 	$(MVN) --quiet --projects kafka-plugin package -Dmaven.test.skip=true
 
-# Builds a tarball and a .deb in target/dist.
+# Builds a plugin folder, a tarball and a .deb in target/dist.
 dist: build
+	scripts/build-static
 	scripts/dist
 
 # The demo uses a directory store, so it builds neither the other stores nor the mirror.
@@ -50,12 +52,18 @@ test: prerequisites lint
 	$(WITH_SERVERS) $(MVN) verify
 
 # Also runs the slow Rust tests, the other combinations of Kafka version and store, and an upgrade from the last release.
-test-full: test
+# The oldest Kafka runs on the oldest Java.
+test-full: test test-roots
 	scripts/with-released $(WITH_SERVERS) cargo test --locked -- --include-ignored ::slow_
 	$(END_TO_END) -Dcoldlog.store=directory
-	$(END_TO_END) -Dkafka.version=$(KAFKA_OLDEST)
-	$(END_TO_END) -Dkafka.version=$(KAFKA_OLDEST) -Dcoldlog.store=directory
+	$(ON_JAVA_11) $(END_TO_END) -Dkafka.version=$(KAFKA_OLDEST)
+	$(ON_JAVA_11) $(END_TO_END) -Dkafka.version=$(KAFKA_OLDEST) -Dcoldlog.store=directory
 	COLDLOG_TEST_SERVERS=minio scripts/with-released $(ON_REQUEST) -Dtest=RollingUpgrade
+	COLDLOG_TEST_SERVERS=minio $(ON_REQUEST) -Dkafka.version=3.8.1 -Dtest=UnsupportedKafka
+
+# Runs the plugin folder's static binary on glibc 2.28 and on musl.
+test-roots:
+	COLDLOG_TEST_SERVERS=minio $(WITH_SERVERS) scripts/test-roots
 
 # Fetches Spark, which is too large for CI.
 test-spark:

@@ -7,7 +7,11 @@ mod config;
 mod format;
 mod grpc;
 mod http;
+#[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+mod static_glibc;
 
 fn main() -> std::process::ExitCode {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    static_glibc::use_builtin_name_services();
     cli::main()
 }
