@@ -68,13 +68,20 @@ pub fn cluster_at_risk(cluster: &v1::Cluster) -> String {
             at_risk.age_ms.filter(|_| at_risk.bytes > 0).map(|ms| format!(", the oldest written {} ago", duration(ms)));
         format!("{} in {} records{}", bytes(at_risk.bytes), at_risk.offsets, oldest.unwrap_or_default())
     };
-    let Some(all) = cluster.at_risk else { return "What would be lost with the brokers is unknown.".into() };
+    let has_gap = cluster.topics.iter().any(|topic| topic.state == "gap");
+    let gaps = if has_gap { " The archive also has gaps, whose records may be lost already." } else { "" };
+    let Some(all) = cluster.at_risk else { return format!("What would be lost with the brokers is unknown.{gaps}") };
+    // A broker whose sidecar has never written a heartbeat is not counted, so the reader must be able to notice that.
+    let brokers = match cluster.sidecars.len() {
+        1 => "If the one reporting broker were lost now".into(),
+        count => format!("If the {count} reporting brokers were lost now"),
+    };
     if all.bytes == 0 {
-        return "If the brokers were lost now, the archive would have every record.".into();
+        return format!("{brokers}, you would lose no records.{gaps}");
     }
     let archived = cluster.at_risk_in_archived_topics.filter(|archived| *archived != all);
     let part = archived.map(|archived| format!(" Of that, the archived topics have {}.", describe(archived)));
-    format!("If the brokers were lost now, you would lose {}.{}", describe(all), part.unwrap_or_default())
+    format!("{brokers}, you would lose {}.{}{gaps}", describe(all), part.unwrap_or_default())
 }
 
 /// Formats a cost in dollars.

@@ -104,7 +104,10 @@ fn add_at_risk(gauges: &mut Gauges, heartbeat: &Heartbeat) {
     let mut by_topic = BTreeMap::<(bool, &str), Vec<_>>::new();
     for replica in heartbeat.partitions.iter().flatten() {
         let is_enabled = heartbeat.topics.get(&replica.name.topic).is_none_or(|topic| topic.is_enabled);
-        by_topic.entry((is_enabled && !replica.is_untiered, &replica.name.topic)).or_default().push(replica.at_risk);
+        by_topic
+            .entry((is_enabled && replica.is_untiered != Some(true), &replica.name.topic))
+            .or_default()
+            .push(replica.at_risk);
     }
     let known = by_topic.into_iter().filter_map(|(key, parts)| Some((key, total_at_risk(parts)?)));
     let (mut totals, rest) = split_highest(known, |(_, at_risk)| at_risk.bytes as f64);

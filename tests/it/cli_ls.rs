@@ -41,7 +41,7 @@ async fn ls_shows_each_segment_with_its_origin_and_each_gap() {
     );
 
     let bytes = log.bytes(0..200).len() + log.bytes(300..400).len();
-    let topic = json!({"topic": "orders", "topic_id": topic_id_text(&log.partition), "partitions": 1, "segments": 3, "bytes": bytes});
+    let topic = json!({"topic": "orders", "topic_id": topic_id_text(&log.partition), "partitions": 1, "segments": 3, "bytes": bytes, "stored_bytes": bytes});
     assert_eq!(node.run(&["ls", "--json"]).await.succeeded().json(), json!([topic]));
     assert_mentions(node.run(&["ls"]).await.succeeded().text(), &["orders"]);
     assert_mentions(node.run(&["ls", "orders"]).await.succeeded().text(), &["gap", "2023-11-14"]);

@@ -23,7 +23,9 @@ mod damaged_objects;
 mod deleted_topics;
 #[cfg(feature = "mirror")]
 mod deploy;
+mod deploy_runs;
 mod doctor;
+mod doctor_stores;
 mod example_broker;
 mod failover;
 mod false_assurance;
@@ -68,6 +70,7 @@ mod shared_blocks;
 mod slow_stores;
 mod source_paths;
 mod status;
+mod status_at_risk;
 mod status_page;
 mod stopping;
 mod store_credentials;

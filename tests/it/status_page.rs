@@ -58,7 +58,9 @@ async fn the_page_draws_offsets_in_light_and_dark_mode_and_escapes_comments() {
             "<rect class=\"local\" x=\"50.00%\" width=\"50.00%\"",
             "<polyline class=\"upload\" points=\"0,",
             &format!("id=\"storage-cost\">${cost:.2}<"),
-            "id=\"request-cost\">$",
+            "id=\"request-cost\">",
+            "offsets 0 to 399",
+            "you would lose",
         ],
     );
     assert!(!page.contains("<img") && !page.contains("<script"));

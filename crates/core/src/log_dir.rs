@@ -285,6 +285,16 @@ pub fn first_write_ms(log: &Path) -> Option<i64> {
     Some(estimate.min(modified_ms(&metadata)))
 }
 
+/// Returns the timestamp in the last entry of a closed segment's time index, which is the segment's newest.
+pub fn newest_timestamp(time_index: &Path) -> Result<Option<i64>> {
+    const ENTRY_BYTES: u64 = 12;
+    let file = fs::File::open(time_index)?;
+    let Some(last) = (file.metadata()?.len() / ENTRY_BYTES).checked_sub(1) else { return Ok(None) };
+    let mut timestamp = [0; 8];
+    std::os::unix::fs::FileExt::read_exact_at(&file, &mut timestamp, last * ENTRY_BYTES)?;
+    Ok(Some(i64::from_be_bytes(timestamp)).filter(|ms| *ms >= 0))
+}
+
 fn modified_ms(metadata: &fs::Metadata) -> i64 {
     metadata.mtime().saturating_mul(1000)
 }

@@ -141,12 +141,17 @@ impl Client {
 
     /// Calls `Report` as a broker that has these logs. Each log's start offset is that of its first leader epoch.
     pub async fn report(&self, logs: &[&Log]) {
+        self.report_with_tiering(logs, Vec::new()).await;
+    }
+
+    /// Calls `Report` as a broker that has these logs, and these settings for their topics.
+    pub async fn report_with_tiering(&self, logs: &[&Log], topics: Vec<coldlog::v1::TopicTiering>) {
         let files = |log: &&Log| ReplicaFiles {
             partition: Some(log.partition.clone()),
             leader_epochs: epoch_checkpoint(&log.epochs).into(),
             log_start_offset: Some(log.epochs[0].start_offset),
         };
-        reply(self.segments().report(ReportRequest { replicas: logs.iter().map(files).collect(), topics: Vec::new() }))
+        reply(self.segments().report(ReportRequest { replicas: logs.iter().map(files).collect(), topics }))
             .await
             .unwrap();
     }

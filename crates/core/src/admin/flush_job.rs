@@ -16,7 +16,7 @@ use crate::{
 
 /// Returns the status of the flush with this job id.
 ///
-/// Its state is `running`, `done`, `expired` or `blind`. A flush is `blind` if it waits only for sidecars that can
+/// Its state is `running`, `done`, `untiered`, `expired` or `blind`. A flush is `blind` if it waits only for sidecars that can
 /// never report, because they were forgotten or have no `--log-dir`.
 pub async fn flush_job_status(archive: &Archive, control: &Control, id: &str) -> Result<v1::Job> {
     let state = control.refresh().await?;
@@ -65,8 +65,13 @@ pub async fn flush_job_status(archive: &Archive, control: &Control, id: &str) ->
         };
         job.unreported.insert(name.clone(), reason);
     }
+    // A script that names a topic expects its segments in the archive once the job is done.
+    let replicas = live.iter().flat_map(|heartbeat| heartbeat.partitions.iter().flatten());
+    let is_untiered =
+        PartitionReport::are_untiered(replicas.filter(|replica| Some(&replica.name.topic) == topic.as_ref()));
     job.state = match job.unreported.len() {
         unreported if unreported > unable_to_report || !job.left.is_empty() => "running",
+        0 if is_untiered => "untiered",
         0 => "done",
         _ => "blind",
     }
@@ -121,7 +126,7 @@ fn uncovered_tail(heartbeat: &Heartbeat, progress: &FlushProgress, topic: Option
         let is_disabled = heartbeat.topics.get(&replica.name.topic).is_some_and(|topic| !topic.is_enabled);
         let note = match () {
             () if is_disabled => "its policy has enabled = false",
-            () if replica.is_untiered => "Kafka does not tier it",
+            () if replica.is_untiered == Some(true) => "Kafka does not tier it",
             () if replica.is_held_back => "Kafka holds it back; to upload it now, set remote.copy.lag.ms=0",
             () => "",
         };

@@ -172,10 +172,17 @@ pub struct PartitionReport {
     pub unarchived_bytes: u64,
     /// The records that are not archived. It is `None` if they are unknown, and in a heartbeat of release 0.1.0.
     pub at_risk: Option<v1::AtRisk>,
-    /// True if Kafka does not tier the topic, and nothing else archives it.
-    pub is_untiered: bool,
+    /// True if Kafka does not tier the topic, and nothing else archives it. It is `None` if the sidecar cannot tell.
+    pub is_untiered: Option<bool>,
     /// True if Kafka holds closed segments back, because of `remote.copy.lag.ms` or `remote.copy.lag.bytes`.
     pub is_held_back: bool,
+}
+
+impl PartitionReport {
+    /// Returns true if a replica is untiered, and none says otherwise. A broker that is down has outdated settings.
+    pub fn are_untiered<'a>(replicas: impl Iterator<Item = &'a Self>) -> bool {
+        replicas.filter_map(|replica| replica.is_untiered).min() == Some(true)
+    }
 }
 
 /// One sidecar's progress with a flush.

@@ -121,10 +121,10 @@ fn closed_ranges<'a>(
 /// Removes the offsets that Kafka does not upload, or holds back on purpose.
 fn exclude_what_kafka_keeps_local(range: &mut UnflushedRange, replica: &LocalReplica) {
     // Only the index shows whether `tier` archives the topic instead.
-    if replica.is_listed_since_flush && replica.archived.is_some() && replica.is_untiered() {
+    if replica.is_listed_since_flush && replica.is_untiered() == Some(true) {
         range.end = range.start;
     }
-    range.end = range.end.min(replica.held_back_from().unwrap_or(Offset::MAX));
+    range.end = range.end.min(replica.held_back_from.unwrap_or(Offset::MAX));
 }
 
 /// Removes the offsets that the flush need not wait for: those that are archived, those below the log start, and those

@@ -17,7 +17,7 @@ use crate::{
     cluster::PartitionReport,
     control::Control,
     index::{Archive, ChangeNotifier, Index, Lineage, Partition},
-    log_dir::{PartitionDir, first_write_ms},
+    log_dir::PartitionDir,
     metrics::{Metrics, Stage},
     read::Reader,
 };
@@ -95,7 +95,7 @@ impl LagMeter<'_> {
             _ = timeout(STEP_TIMEOUT, listings).await;
             self.update_archived(&mut measurement, &lagging).await;
         }
-        measurement.read_unarchived_ages().await;
+        measurement.read_files().await;
         measurement
     }
 
@@ -136,13 +136,15 @@ impl LagMeter<'_> {
 }
 
 impl LagMeasurement {
-    /// Sets `unarchived_since_ms` for each replica that has unarchived records.
-    async fn read_unarchived_ages(&mut self) {
-        let oldest_file = |replica: &LocalReplica| Some(replica.dir.file(replica.oldest_unarchived_segment()?, "log"));
-        let files: Vec<_> = self.replicas.values().map(oldest_file).collect();
-        let times = blocking(move || Ok(files.iter().map(|file| first_write_ms(file.as_ref()?)).collect::<Vec<_>>()));
-        for (replica, since_ms) in self.replicas.values_mut().zip(times.await.unwrap_or_default()) {
-            replica.unarchived_since_ms = since_ms;
+    async fn read_files(&mut self) {
+        let mut replicas = std::mem::take(&mut self.replicas);
+        let read = blocking(move || {
+            replicas.values_mut().for_each(LocalReplica::read_files);
+            Ok(replicas)
+        });
+        match read.await {
+            Ok(replicas) => self.replicas = replicas,
+            Err(error) => self.errors.push(error),
         }
     }
 

@@ -7,7 +7,11 @@ use coldlog_common::runtime;
 use coldlog_format::{kafka::Offset, segment::Origin};
 
 use super::tiering::TopicTiering;
-use crate::{cluster::PartitionReport, index::Lineage, log_dir::PartitionDir};
+use crate::{
+    cluster::PartitionReport,
+    index::Lineage,
+    log_dir::{PartitionDir, first_write_ms, newest_timestamp},
+};
 
 /// A partition directory on the broker, and what the archive has of it.
 pub struct LocalReplica {
@@ -17,6 +21,8 @@ pub struct LocalReplica {
     pub tiering: Option<TopicTiering>,
     /// The time at which the oldest unarchived segment got its first record, if that could be read.
     pub unarchived_since_ms: Option<i64>,
+    /// The offset from which Kafka holds closed segments back on purpose.
+    pub held_back_from: Option<Offset>,
     /// The archived segments that match this replica's leader epochs, or `None` if they are unknown.
     pub archived: Option<Arc<Lineage>>,
     /// True if `archived` comes from a full listing that began after the sidecar saw the newest flush.
@@ -35,26 +41,46 @@ pub struct UnarchivedSegment {
 impl LocalReplica {
     /// Describes a replica that has not been compared with the archive yet.
     pub fn new(dir: PartitionDir, is_enabled: bool, tiering: Option<TopicTiering>) -> Self {
-        Self { dir, is_enabled, tiering, unarchived_since_ms: None, archived: None, is_listed_since_flush: false }
+        Self {
+            dir,
+            is_enabled,
+            tiering,
+            unarchived_since_ms: None,
+            held_back_from: None,
+            archived: None,
+            is_listed_since_flush: false,
+        }
     }
 
     /// Returns true if Kafka does not tier the topic, and neither `tier` nor the `Tiering` API archives it instead.
-    pub fn is_untiered(&self) -> bool {
-        let newest = self.archived.as_ref().and_then(|archived| archived.spans.last());
-        self.tiering.is_some_and(|tiering| !tiering.is_tiered)
-            && newest.is_none_or(|span| span.entry.origin == Origin::Plugin)
+    /// Returns `None` if the topic's settings or its index are unknown.
+    pub fn is_untiered(&self) -> Option<bool> {
+        if self.tiering?.is_tiered {
+            return Some(false);
+        }
+        Some(self.archived.as_ref()?.spans.last().is_none_or(|span| span.entry.origin == Origin::Plugin))
     }
 
-    /// Returns the offset from which Kafka holds closed segments back on purpose. A segment's age is taken from its
-    /// last write, whereas Kafka takes it from its newest record.
-    pub fn held_back_from(&self) -> Option<Offset> {
-        let tiering = self.tiering?;
-        let now_ms = runtime::now_ms();
+    /// Reads from the segments' files what their sizes and times do not show. This blocks.
+    pub fn read_files(&mut self) {
+        let first_write = |base_offset| first_write_ms(&self.dir.file(base_offset, "log"));
+        self.unarchived_since_ms = self.oldest_unarchived_segment().and_then(first_write);
+        self.held_back_from = self.find_held_back();
+    }
+
+    fn find_held_back(&self) -> Option<Offset> {
+        // If Kafka would not hold back even a new segment, no file needs to be read.
+        let tiering = self.tiering.filter(|tiering| tiering.holds_back(0, 0))?;
+        let first_unarchived = self.oldest_unarchived_segment()?;
         let mut newer_bytes: u64 = self.dir.segments.iter().map(|segment| segment.size).sum();
         let (_active, closed) = self.dir.segments.split_last()?;
         let held = closed.iter().find(|segment| {
             newer_bytes -= segment.size;
-            tiering.holds_back(now_ms.saturating_sub(segment.modified_ms), newer_bytes)
+            let age_ms = || {
+                let newest_ms = newest_timestamp(&self.dir.file(segment.base_offset, "timeindex")).ok()?;
+                Some(runtime::now_ms().saturating_sub(newest_ms.unwrap_or(segment.modified_ms)))
+            };
+            segment.base_offset >= first_unarchived && age_ms().is_some_and(|age| tiering.holds_back(age, newer_bytes))
         });
         held.map(|segment| segment.base_offset)
     }
@@ -112,7 +138,7 @@ impl LocalReplica {
     }
 
     /// Returns the base offset of the first segment that has unarchived records.
-    pub fn oldest_unarchived_segment(&self) -> Option<Offset> {
+    fn oldest_unarchived_segment(&self) -> Option<Offset> {
         self.unarchived_segments().into_iter().chain(self.unarchived_tail()).next().map(|segment| segment.base_offset)
     }
 
@@ -145,7 +171,7 @@ impl LocalReplica {
     /// Summarizes the replica and its lag for the heartbeat.
     pub fn report(&self) -> PartitionReport {
         let mut unarchived = self.unarchived_segments();
-        let held_back_from = self.held_back_from();
+        let held_back_from = self.held_back_from;
         let lag = self.lag(&unarchived, held_back_from);
         let is_held_back =
             unarchived.last().is_some_and(|last| held_back_from.is_some_and(|from| from <= last.base_offset));
@@ -157,7 +183,7 @@ impl LocalReplica {
             start_offset: self.start_offset(),
             active_segment_start: self.dir.segments.last().map_or(Offset::ZERO, |active| active.base_offset),
             high_watermark: self.dir.high_watermark,
-            lag: (self.archived.is_some() && !is_untiered).then_some(lag),
+            lag: (self.archived.is_some() && is_untiered != Some(true)).then_some(lag),
             unarchived_from: self.first_unarchived(Offset::ZERO),
             unarchived_bytes: at_risk.bytes,
             // The index of a disabled topic is not listed, so all of its records count.

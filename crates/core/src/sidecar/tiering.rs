@@ -24,10 +24,12 @@ pub(super) struct TieringReport {
 
 impl TopicTiering {
     /// Returns true if Kafka does not upload a closed segment yet, given its age and the size of the segments after it.
-    /// A limit of 0 turns the delay off, and a negative one is never reached.
+    /// A limit of 0 turns the delay off, and a negative one is never reached. Kafka does not wait for a timestamp
+    /// in the future.
     pub(super) fn holds_back(&self, age_ms: i64, newer_bytes: u64) -> bool {
         let is_reached = |limit: i64, value: i64| limit == 0 || (1..=value).contains(&limit);
-        self.is_tiered && !is_reached(self.copy_lag_ms, age_ms) && !is_reached(self.copy_lag_bytes, newer_bytes as i64)
+        let is_old_enough = is_reached(self.copy_lag_ms, if age_ms < 0 { i64::MAX } else { age_ms });
+        self.is_tiered && !is_old_enough && !is_reached(self.copy_lag_bytes, newer_bytes as i64)
     }
 }
 

@@ -16,7 +16,7 @@ pub const STATES_WORST_FIRST: [&str; 9] =
 pub struct ReportedPartition<'a> {
     /// The reports of the live sidecars.
     pub replicas: Vec<&'a PartitionReport>,
-    /// True if any heartbeat has the partition, even an old one.
+    /// True if any heartbeat has the partition, even an old one, or has another partition of its topic.
     pub is_on_a_broker: bool,
     pub upload_error: Option<&'a String>,
 }
@@ -45,8 +45,7 @@ impl ClusterSnapshot<'_> {
         let start = replicas.iter().map(|replica| replica.start_offset).min();
         let end = replicas.iter().map(|replica| committed_end(replica)).max();
         let local = start.zip(end).map(|(start, end)| v1::OffsetRange { start: start.0, end });
-        // A sidecar of release 0.1.0 cannot tell, so one report is enough.
-        let is_untiered = replicas.iter().any(|replica| replica.is_untiered);
+        let is_untiered = PartitionReport::are_untiered(replicas.iter().copied()) && reported.upload_error.is_none();
         let archived = summary.and_then(|summary| summary.offsets);
         let mut gaps = summary.map(|summary| summary.gaps.clone()).unwrap_or_default();
         // If the brokers' logs start after the archive ends, the offsets in between were deleted without being

@@ -39,7 +39,7 @@ impl ClusterSnapshot<'_> {
             total_lag(
                 replicas
                     .iter()
-                    .filter(|replica| is_enabled(&replica.name.topic) && !replica.is_untiered)
+                    .filter(|replica| is_enabled(&replica.name.topic) && replica.is_untiered != Some(true))
                     .map(|replica| replica.lag),
             )
         });

@@ -64,6 +64,7 @@ impl ClusterSnapshot<'_> {
         // Earlier topics with the same name count towards the bytes, but their partitions are not shown.
         let listed = self.archived.topic(name);
         let mut current_ids: BTreeSet<&String> = reported.keys().map(|name| &name.topic_id).collect();
+        let is_on_a_broker = reported.values().any(|partition| partition.is_on_a_broker);
         if current_ids.is_empty() {
             let newest = listed
                 .into_iter()
@@ -72,7 +73,7 @@ impl ClusterSnapshot<'_> {
             current_ids.extend(newest.map(|(name, _)| &name.topic_id));
         }
         for name in listed.into_iter().flat_map(BTreeMap::keys).filter(|name| current_ids.contains(&name.topic_id)) {
-            reported.entry(name).or_default();
+            reported.entry(name).or_default().is_on_a_broker |= is_on_a_broker;
         }
         let partitions: Vec<_> =
             reported.iter().map(|(name, reported)| self.partition(name, reported, is_enabled)).collect();

@@ -31,7 +31,8 @@ impl ClusterSnapshot<'_> {
                 let more = topics.len().saturating_sub(MAX_NAMED_TOPICS);
                 let others = if more > 0 { format!(" and {more} more") } else { String::new() };
                 reasons.push(format!(
-                    "The sidecars have no current listing of the index of {}{others}, so its lag and its records at risk are unknown.",
+                    "The lag and the records at risk of {}{others} are unknown. Either the sidecars have no current \
+                     listing of the index, or a partition is on a broker whose sidecar has not reported it.",
                     topics[..topics.len() - more].join(", ")
                 ));
             }

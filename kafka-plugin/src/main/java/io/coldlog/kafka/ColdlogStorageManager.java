@@ -82,7 +82,7 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
     public void configure(Map<String, ?> configs) {
         KafkaVersions.requireSupported();
         LogDirs logDirs = LogDirs.find("rsm.config.", configs);
-        Optional<SidecarCommand> command = SidecarCommand.fromSettings(configs, logDirs.paths);
+        Optional<SidecarCommand> command = SidecarCommand.fromSettings(configs, logDirs);
         Address address =
                 command.isPresent() ? command.get().address : Address.parse("rsm.config.", configs.get("address"));
         connection = Connection.fromSettings("rsm.config.", configs, address, logDirs.clusterId, timeouts);

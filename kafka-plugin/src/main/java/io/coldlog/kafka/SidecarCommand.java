@@ -1,6 +1,7 @@
 package io.coldlog.kafka;
 
 import static java.nio.charset.StandardCharsets.UTF_8;
+import static java.util.stream.Collectors.toList;
 
 import java.net.URISyntaxException;
 import java.nio.file.Files;
@@ -9,6 +10,7 @@ import java.util.List;
 import java.util.Map;
 import java.util.Objects;
 import java.util.Optional;
+import java.util.stream.Stream;
 import org.apache.kafka.common.config.ConfigException;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
@@ -27,7 +29,8 @@ final class SidecarCommand {
     final ProcessBuilder builder;
     final Address address;
 
-    private SidecarCommand(Map<String, ?> configs, List<Path> logDirs) {
+    private SidecarCommand(Map<String, ?> configs, LogDirs broker) {
+        List<Path> logDirs = broker.paths;
         Path dataDir = setting(configs, DATA_DIR)
                 .map(Path::of)
                 .orElseGet(() -> defaultDataDir(logDirs))
@@ -44,10 +47,17 @@ final class SidecarCommand {
         environment.keySet().removeAll(List.of("COLDLOG_STORE", "COLDLOG_CONFIG"));
         setting(configs, STORE).ifPresent(store -> environment.put("COLDLOG_STORE", store));
         setting(configs, CONFIG_FILE).ifPresent(file -> environment.put("COLDLOG_CONFIG", file));
+        // A container's host name can change at each start. The cluster's id tells apart the brokers of another
+        // cluster.
+        String cluster = broker.clusterId
+                .map(id -> String.format("-%.6s", id.replaceAll("[^A-Za-z0-9]", "")))
+                .orElse("");
+        setting(configs, "broker.id")
+                .ifPresent(id -> environment.putIfAbsent("COLDLOG_NAME", "broker-" + id + cluster));
     }
 
     /** Returns the command, or nothing if the settings name a sidecar that runs separately. */
-    static Optional<SidecarCommand> fromSettings(Map<String, ?> configs, List<Path> logDirs) {
+    static Optional<SidecarCommand> fromSettings(Map<String, ?> configs, LogDirs logDirs) {
         if (setting(configs, "address").isPresent()) {
             SETTINGS.stream()
                     .filter(name -> setting(configs, name).isPresent())
@@ -76,13 +86,23 @@ final class SidecarCommand {
         return Optional.of(Objects.toString(configs.get(name), "").strip()).filter(value -> !value.isEmpty());
     }
 
-    /** Returns a directory beside the first log dir, which is usually on the same volume and unique to the broker. */
+    /**
+     * Returns a directory beside a log dir, which is usually on the same volume and unique to the broker. It skips a
+     * volume that cannot be written, because Kafka starts with a failed disk if it has another.
+     */
     private static Path defaultDataDir(List<Path> logDirs) {
         if (logDirs.isEmpty()) {
             throw new ConfigException("cannot find the broker's log dirs; set rsm.config.log.dirs to its log.dirs");
         }
-        Path first = logDirs.get(0).toAbsolutePath().normalize();
-        return first.resolveSibling("coldlog-" + first.getFileName());
+        List<Path> candidates = logDirs.stream()
+                .map(dir -> dir.toAbsolutePath().normalize())
+                .map(dir -> dir.resolveSibling("coldlog-" + dir.getFileName()))
+                .collect(toList());
+        return Stream.concat(
+                        candidates.stream().filter(Files::isWritable),
+                        candidates.stream().filter(dir -> dir.getParent() != null && Files.isWritable(dir.getParent())))
+                .findFirst()
+                .orElse(candidates.get(0));
     }
 
     private static void checkDataDir(Path dataDir, List<Path> logDirs) {

@@ -14,12 +14,13 @@ import org.junit.jupiter.params.provider.ValueSource;
 class AddressTest {
     @Test
     void parsesUnixAndTcpAddresses() {
-        assertEquals("/run/cold log.sock", ((Address.Unix) Address.parse("rsm.config.", "unix:/run/cold log.sock ")).path);
+        assertEquals(
+                "/run/cold log.sock", ((Address.Unix) Address.parse("rsm.config.", "unix:/run/cold log.sock ")).path);
         assertEquals("/run/s", ((Address.Unix) Address.parse("rsm.config.", "unix:///run/s")).path);
         assertEquals("data/s", ((Address.Unix) Address.parse("rsm.config.", "unix:data/s")).path);
         assertEquals("localhost", ((Address.Tcp) Address.parse("rsm.config.", "localhost:7070")).host);
         assertEquals("[::1]", ((Address.Tcp) Address.parse("rsm.config.", "[::1]:7070")).host);
-assertEquals(7070, ((Address.Tcp) Address.parse("rsm.config.", "[::1]:7070")).port);
+        assertEquals(7070, ((Address.Tcp) Address.parse("rsm.config.", "[::1]:7070")).port);
     }
 
     @ParameterizedTest

@@ -15,7 +15,8 @@ import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.io.TempDir;
 
 class SidecarCommandTest {
-    private static final List<Path> LOG_DIRS = List.of(Path.of("/disk 1/log"), Path.of("/disk2/log"));
+    private static final LogDirs LOG_DIRS =
+            new LogDirs(List.of(Path.of("/disk 1/log"), Path.of("/disk2/log")), Optional.of("5V-86eJS0SdS"));
 
     @Test
     void theSidecarGetsEveryLogDirAndADataDirBesideTheFirst() {
@@ -24,6 +25,18 @@ class SidecarCommandTest {
         assertTrue(command.builder.command().containsAll(List.of("--log-dir=/disk 1/log", "--log-dir=/disk2/log")));
         assertEquals("s3://logs/prod", command.builder.environment().get("COLDLOG_STORE"));
         assertFalse(command.builder.command().toString().contains("s3://"));
+        assertEquals("broker-1-5V86eJ", command.builder.environment().get("COLDLOG_NAME"));
+    }
+
+    @Test
+    void theDataDirAvoidsAFailedDiskAndThenStaysWhereItIs(@TempDir Path disks) throws Exception {
+        var logDirs = new LogDirs(List.of(disks.resolve("1/log"), disks.resolve("2/log")), Optional.empty());
+        for (String created : List.of("2", "2/coldlog-log", "1")) {
+            Files.createDirectory(disks.resolve(created));
+            var command =
+                    SidecarCommand.fromSettings(Map.of("store", "/a"), logDirs).orElseThrow();
+            assertTrue(command.builder.command().contains("--data-dir=" + disks.resolve("2/coldlog-log")), created);
+        }
     }
 
     @Test

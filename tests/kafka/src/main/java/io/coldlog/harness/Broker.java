@@ -24,6 +24,7 @@ public final class Broker implements AutoCloseable {
     /** The JVM flags. They start faster than Kafka's defaults, and leave more CPU for the sidecar. */
     private List<String> jvmFlags = List.of("-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1");
 
+    private String logLevel = "INFO";
     private ChildProcess process;
     private int launchedAt;
     private Admin admin;
@@ -89,6 +90,11 @@ public final class Broker implements AutoCloseable {
     /** Sets the JVM flags for the broker's next start. */
     public void useJvmFlags(List<String> flags) {
         jvmFlags = flags;
+    }
+
+    /** Makes every logger write at the level DEBUG from the broker's next start. */
+    public void logAtDebugLevel() {
+        logLevel = "DEBUG";
     }
 
     /** Returns the settings that load the packaged storage manager and point it at a sidecar. */
@@ -212,6 +218,7 @@ public final class Broker implements AutoCloseable {
         }
         ProcessBuilder builder = new ProcessBuilder(
                 Project.brokerJava(), "-Dlog4j2.configurationFile=" + logging.toUri(), "-Djava.io.tmpdir=" + dir);
+        builder.command().add("-Dharness.log.level=" + logLevel);
         builder.command().addAll(jvmFlags);
         builder.command().addAll(List.of("-cp", Project.brokerClassPath(version), mainClass));
         builder.command().addAll(List.of(args));

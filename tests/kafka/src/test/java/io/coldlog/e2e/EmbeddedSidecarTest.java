@@ -18,6 +18,7 @@ import java.io.IOException;
 import java.nio.file.Files;
 import java.nio.file.NoSuchFileException;
 import java.nio.file.Path;
+import java.nio.file.StandardCopyOption;
 import java.util.ArrayList;
 import java.util.HashMap;
 import java.util.List;
@@ -29,8 +30,6 @@ import org.junit.jupiter.api.io.TempDir;
 
 /** Tests a broker that has only a folder with the plugin and the sidecar, and runs that sidecar itself. */
 class EmbeddedSidecarTest {
-    private static final String LOGGER = " (io.coldlog.kafka.EmbeddedSidecar)";
-
     @TempDir
     Path dir;
 
@@ -41,7 +40,7 @@ class EmbeddedSidecarTest {
     void installPlugin() throws IOException {
         Path folder = Files.createDirectory(dir.resolve("plugin"));
         Files.copy(Project.pluginJar(), folder.resolve("coldlog-kafka-plugin.jar"));
-        program = Files.createSymbolicLink(folder.resolve("coldlog"), Project.binary());
+        program = Files.copy(Project.binary(), folder.resolve("coldlog"), StandardCopyOption.COPY_ATTRIBUTES);
     }
 
     @AfterEach
@@ -81,6 +80,7 @@ class EmbeddedSidecarTest {
             replays.awaitAnother();
         }
         Replay.assertAllRecords(events, records);
+        broker.awaitLog(0, "Reading blocks from the sidecar's shared memory");
         archive.assertCat(records, "events");
 
         ProcessHandle sidecar = sidecar();
@@ -107,7 +107,7 @@ class EmbeddedSidecarTest {
         ProcessHandle sidecar = sidecar();
         broker.stop();
         assertTrue(hasExited(sidecar));
-        assertTrue(broker.logSince(0).contains("INFO stopping" + LOGGER));
+        assertTrue(archive.hasProblem("is stopped"));
     }
 
     @Test
@@ -116,6 +116,18 @@ class EmbeddedSidecarTest {
         newBroker("wrong-setting", Map.of("rsm.config.config.file", config.toString()));
         assertThrows(AssertionError.class, broker::start);
         assertTrue(broker.logSince(0).lines().anyMatch(line -> line.matches(".*cannot start the coldlog .*memroy.*")));
+    }
+
+    @Test
+    void aProgramThatCannotRunStopsTheBrokerWithItsCause() throws Exception {
+        assertTrue(program.toFile().setExecutable(false, false));
+        newBroker(
+                "not-executable",
+                Map.of("rsm.config.store", dir.resolve("store").toString()));
+        assertThrows(AssertionError.class, broker::start);
+        assertTrue(broker.logSince(0)
+                .lines()
+                .anyMatch(line -> line.matches(".*cannot start the coldlog .*Put an executable.*")));
     }
 
     private void newBroker(String name, Map<String, String> extraSettings) throws Exception {

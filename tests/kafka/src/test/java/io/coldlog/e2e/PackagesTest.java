@@ -29,7 +29,7 @@ class PackagesTest {
 
     @Test
     void theTarballTiersABrokerAndTheDebHoldsTheSame() throws Exception {
-        shell("'%s' '%s' \"$PWD\"".formatted(Project.script("dist"), Project.binary()));
+        shell("'%s' '%s' '%<s' \"$PWD\"".formatted(Project.script("dist"), Project.binary()));
         shell("mkdir tar && tar -xf coldlog-*.tar.gz -C tar --strip-components=1 && dpkg-deb --extract *.deb deb");
         shell("diff -r tar/etc deb/etc && diff -r -x etc tar deb/usr && diff -r plugin tar/share/coldlog");
         shell("cd tar/share && bash -n bash-completion/completions/coldlog && test -s man/man1/coldlog-pause.1.gz");

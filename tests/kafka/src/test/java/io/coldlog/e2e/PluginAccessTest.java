@@ -21,10 +21,7 @@ import java.nio.file.Path;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
-import org.apache.kafka.clients.admin.AlterConfigOp;
-import org.apache.kafka.clients.admin.ConfigEntry;
 import org.apache.kafka.common.config.ConfigException;
-import org.apache.kafka.common.config.ConfigResource;
 import org.apache.kafka.server.log.remote.storage.RemoteStorageException;
 import org.junit.jupiter.api.BeforeAll;
 import org.junit.jupiter.api.BeforeEach;
@@ -83,14 +80,8 @@ class PluginAccessTest extends PackagedPluginTest {
         settings.put("rsm.config.token.file", dir.resolve("my.token").toString());
         try (var kafka =
                 new Broker(Project.kafkaVersion(), dir.resolve("broker"), dir.resolve("broker.log"), settings)) {
+            kafka.logAtDebugLevel();
             kafka.start();
-            var node = new ConfigResource(ConfigResource.Type.BROKER_LOGGER, "1");
-            var debug = new AlterConfigOp(new ConfigEntry("root", "DEBUG"), AlterConfigOp.OpType.SET);
-            kafka.admin()
-                    .incrementalAlterConfigs(Map.of(node, List.of(debug)))
-                    .all()
-                    .get();
-            // Restart the sidecar to force a new connection, since only a new one is logged at DEBUG.
             sidecar.start(address, List.of());
             Topic topic = Topic.create(kafka, "secured", Map.of());
             List<Entry> sent = Workload.produce(topic, 2_000);
