@@ -97,7 +97,7 @@ class EmbeddedSidecarTest {
         Topic topic = Topic.create(broker, "events", Map.of());
         List<Entry> records = Workload.produce(topic, 3_000);
         Replay.assertAllRecords(topic, records);
-        broker.awaitLog(0, "Error occurred while copying log segments");
+        broker.awaitLog(0, "cannot copy segment");
         assertFalse(Files.exists(store.resolve("archive")));
 
         Archive archive = new Archive(Store.of("directory", dir), dir);

@@ -54,7 +54,8 @@ class StatusTest {
             Topic.create(broker, "compacted", Map.of("remote.storage.enable", "false", "cleanup.policy", "compact"));
             boolean hasCopyLag = !Project.kafkaVersion().matches("(3\\.9|4\\.[0-3])\\..*");
             if (hasCopyLag) {
-                Workload.produce(Topic.create(broker, "delayed", Map.of("remote.copy.lag.ms", "3600000")), RECORDS);
+                var delay = Map.of("remote.copy.lag.ms", "3600000", "message.timestamp.type", "LogAppendTime");
+                Workload.produce(Topic.create(broker, "delayed", delay), RECORDS);
                 expected.put("delayed", "ok");
             }
 
