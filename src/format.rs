@@ -80,7 +80,10 @@ pub fn cluster_at_risk(cluster: &v1::Cluster) -> String {
         return format!("{brokers}, you would lose no records.{gaps}");
     }
     let archived = cluster.at_risk_in_archived_topics.filter(|archived| *archived != all);
-    let part = archived.map(|archived| format!(" Of that, the archived topics have {}.", describe(archived)));
+    let part = archived.map(|archived| match archived.bytes {
+        0 => " All of that is in topics that are not archived.".into(),
+        _ => format!(" Of that, the archived topics have {}.", describe(archived)),
+    });
     format!("{brokers}, you would lose {}.{}{gaps}", describe(all), part.unwrap_or_default())
 }
 
