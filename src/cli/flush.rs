@@ -112,7 +112,10 @@ fn describe(job: &v1::Job) -> String {
         "done" => {
             "is done: every segment that was closed, committed and due for upload when the flush began is archived"
         }
-        "untiered" => "archived nothing, because Kafka does not tier the topic; set remote.storage.enable=true on it",
+        "untiered" => {
+            "left segments unarchived, because Kafka does not tier the topic; set remote.storage.enable=true and \
+             remote.log.copy.disable=false on it, and flush it again"
+        }
         "expired" => "began over a day ago, and its progress is no longer tracked; run `coldlog flush` again",
         "blind" => "cannot be finished: some sidecars will never report",
         _ => "is not done",

@@ -66,9 +66,8 @@ pub async fn flush_job_status(archive: &Archive, control: &Control, id: &str) ->
         job.unreported.insert(name.clone(), reason);
     }
     // A script that names a topic expects its segments in the archive once the job is done.
-    let replicas = live.iter().flat_map(|heartbeat| heartbeat.partitions.iter().flatten());
-    let is_untiered =
-        PartitionReport::are_untiered(replicas.filter(|replica| Some(&replica.name.topic) == topic.as_ref()));
+    let mut reports = heartbeats.values().flatten().filter_map(|heartbeat| heartbeat.flushes.get(id));
+    let is_untiered = topic.is_some() && reports.any(|progress| progress.has_skipped_untiered);
     job.state = match job.unreported.len() {
         unreported if unreported > unable_to_report || !job.left.is_empty() => "running",
         0 if is_untiered => "untiered",

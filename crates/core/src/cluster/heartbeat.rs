@@ -178,13 +178,6 @@ pub struct PartitionReport {
     pub is_held_back: bool,
 }
 
-impl PartitionReport {
-    /// Returns true if a replica is untiered, and none says otherwise. A broker that is down has outdated settings.
-    pub fn are_untiered<'a>(replicas: impl Iterator<Item = &'a Self>) -> bool {
-        replicas.filter_map(|replica| replica.is_untiered).min() == Some(true)
-    }
-}
-
 /// One sidecar's progress with a flush.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -194,6 +187,9 @@ pub struct FlushProgress {
     /// The offsets that are not archived yet. The flush is done on this sidecar when the list is empty.
     #[serde(rename = "left")]
     pub remaining: Vec<UnflushedRange>,
+    /// True if unarchived segments were left out because Kafka does not tier their topic.
+    #[serde(default)]
+    pub has_skipped_untiered: bool,
 }
 
 /// The offsets of one replica that a flush is still waiting for.
@@ -339,6 +335,7 @@ mod tests {
             }],
             "held": {"cluster": "i", "ids": ["j"], "complete_at_ms": 17}, "disks": [],
             "jobs": {"k": {
+                "has_skipped_untiered": true,
                 "since_ms": 18, "left": [{"name": NAME, "from": 19, "until": 20, "bytes": 21, "is_settled": true}]
             }},
             "samples": [{"at_ms": 22, "uploaded": 23, "downloaded": 24, "reads": 25, "writes": 26}]

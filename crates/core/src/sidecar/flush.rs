@@ -55,7 +55,11 @@ impl FlushTracker<'_> {
                     .filter(|range| topic.as_ref().is_none_or(|topic| *topic == range.partition.topic))
                     .collect()
             };
-            flushes.entry(id.clone()).or_insert_with(|| FlushProgress { since_ms: now_ms, remaining: ranges() });
+            flushes.entry(id.clone()).or_insert_with(|| FlushProgress {
+                since_ms: now_ms,
+                remaining: ranges(),
+                has_skipped_untiered: false,
+            });
         }
         let mut end_offsets = BTreeMap::new();
         for flush in flushes.values_mut() {
@@ -68,10 +72,13 @@ impl FlushTracker<'_> {
                 if !self.archive.setup.policy(&id.topic).enabled {
                     range.end = range.start;
                 } else if let Some(replica) = measurement.replicas.get(&id) {
-                    if has_current_settings {
-                        exclude_what_kafka_keeps_local(range, replica);
-                    }
                     shrink_range(range, replica, flush.since_ms);
+                    if has_current_settings && range.start < range.end {
+                        flush.has_skipped_untiered |= is_known_untiered(replica);
+                        exclude_what_kafka_keeps_local(range, replica);
+                        // This updates the range's size.
+                        shrink_range(range, replica, flush.since_ms);
+                    }
                 } else if Instant::now() < deadline {
                     // The replica has moved to another broker, and the next leader may still archive these offsets.
                     let partition = self.index.partition(&id);
@@ -118,10 +125,14 @@ fn closed_ranges<'a>(
     ranges.into_values()
 }
 
+/// Only a fresh listing of the index shows that `tier` does not archive the topic instead.
+fn is_known_untiered(replica: &LocalReplica) -> bool {
+    replica.is_listed_since_flush && replica.is_untiered() == Some(true)
+}
+
 /// Removes the offsets that Kafka does not upload, or holds back on purpose.
 fn exclude_what_kafka_keeps_local(range: &mut UnflushedRange, replica: &LocalReplica) {
-    // Only the index shows whether `tier` archives the topic instead.
-    if replica.is_listed_since_flush && replica.is_untiered() == Some(true) {
+    if is_known_untiered(replica) {
         range.end = range.start;
     }
     range.end = range.end.min(replica.held_back_from.unwrap_or(Offset::MAX));

@@ -107,6 +107,7 @@ fn with_client(
 fn opendal_error(error: opendal::Error) -> Error {
     let kind = match error.kind() {
         ErrorKind::NotFound => Kind::NotFound,
+        ErrorKind::PermissionDenied if webhdfs::is_temporary(error.message()) => Kind::Unavailable,
         ErrorKind::PermissionDenied | ErrorKind::ConfigInvalid | ErrorKind::Unsupported => Kind::Refused,
         _ => Kind::Unavailable,
     };

@@ -115,7 +115,7 @@ impl OpendalStore {
             false => self.root_error(error),
         };
         let mut pending = PendingWrite { writer: None, temporary: None };
-        let writer = pending.writer.insert(self.operator.writer(&path).await.map_err(failed)?);
+        let mut writer = pending.writer.insert(self.operator.writer(&path).await.map_err(failed)?);
         let mut size = 0;
         while let Some(part) = parts.try_next().await? {
             size += part.len() as u64;
@@ -124,11 +124,14 @@ impl OpendalStore {
             drop(part);
             with_timeout(limit, async { writer.write(copy).await.map_err(failed) }).await?;
         }
-        // The upload is not aborted from here on. On Swift, that would delete the data of an object that was completed
-        // although the reply was lost.
-        if let Some(mut writer) = pending.writer.take() {
-            with_timeout(limit, async { writer.close().await.map_err(failed) }).await?;
+        // On Swift, an abort would delete the data of an object that was completed although the reply was lost.
+        let mut never_aborted;
+        if self.location.service == OpendalService::Swift {
+            never_aborted = pending.writer.take();
+            writer = never_aborted.as_mut().expect("the writer was inserted above");
         }
+        with_timeout(limit, async { writer.close().await.map_err(failed) }).await?;
+        pending.writer = None;
         // Other objects can be overwritten at any time.
         if key.starts_with("data/") { self.require_size(&path, size).await } else { Ok(()) }
     }

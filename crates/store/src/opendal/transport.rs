@@ -1,13 +1,13 @@
 //! Sends opendal's requests. It retries each request of a write, and rejects a listing that opendal would misread.
 
-use coldlog_common::error::{Error, Kind, Result, bail};
+use coldlog_common::error::{Kind, Result, bail};
 use futures::stream;
 use http::{Request, Response};
 use opendal::{Buffer, ErrorKind, HttpBody, HttpTransport, raw::Operation};
 use serde::Deserialize;
 
 use super::opendal_error;
-use crate::RetryPolicy;
+use crate::{RetryPolicy, failure::external_error};
 
 pub struct CheckedTransport<T> {
     pub inner: T,
@@ -25,12 +25,13 @@ impl<T: HttpTransport> CheckedTransport<T> {
     async fn write(&self, request: &Request<Buffer>) -> Result<Response<Buffer>> {
         let attempt = || async {
             let reply = self.fetch_whole(request.clone()).await?;
-            let failure = || Error::new(Kind::Unavailable, format!("HTTP {}", reply.status()));
-            match reply.status().as_u16() {
-                429 => Err(failure().throttled(None)),
-                408 | 500 | 502..=504 => Err(failure()),
-                _ => Ok(reply),
+            let status = reply.status().as_u16();
+            if !matches!(status, 408 | 429 | 500 | 502..=504) {
+                return Ok(reply);
             }
+            let body = String::from_utf8_lossy(&reply.body().to_bytes()).into_owned();
+            let error = external_error(Kind::Unavailable, format!("HTTP {status}: {body:.500}"));
+            Err(if status == 429 || body.contains("SlowDown") { error.throttled(None) } else { error })
         };
         self.retry_policy.retry(attempt).await
     }
@@ -51,7 +52,10 @@ impl<T: HttpTransport> HttpTransport for CheckedTransport<T> {
             Some(Operation::List) if self.lists_in_xml => self.list(request).await,
             _ => return self.inner.fetch(request).await,
         };
-        let reply = reply.map_err(|error| opendal::Error::new(ErrorKind::Unexpected, error.to_string()))?;
+        let reply = reply.map_err(|error| {
+            let kind = if error.is_throttled() { ErrorKind::RateLimited } else { ErrorKind::Unexpected };
+            opendal::Error::new(kind, error.to_string())
+        })?;
         Ok(reply.map(|body| HttpBody::new(stream::iter([Ok(body)]), None)))
     }
 }
@@ -107,6 +111,8 @@ mod tests {
         assert_eq!(status(Operation::Write, &[(200, ""), (429, ""), (503, "")]).await, Some(200));
         assert_eq!(status(Operation::Write, &[(200, ""), (403, "")]).await, Some(403));
         assert_eq!(status(Operation::Write, &[(500, ""); 4]).await, None);
+        let throttled = [&[(200, "")][..], &[(503, "<Code>SlowDown</Code>"); 5]].concat();
+        assert_eq!(status(Operation::Write, &throttled).await, Some(200));
     }
 
     #[tokio::test]

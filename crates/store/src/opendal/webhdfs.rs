@@ -100,11 +100,14 @@ async fn send(request: RequestBuilder, expected: StatusCode) -> Result<Response>
     }
     let body: Value = serde_json::from_slice(&reply.bytes().await.map_err(transport_error)?).unwrap_or_default();
     let message = body["RemoteException"]["message"].as_str().unwrap_or("no message");
-    let is_temporary = ["StandbyException", "SafeModeException", "RetriableException"]
-        .iter()
-        .any(|name| body["RemoteException"]["exception"] == *name);
+    let is_temporary = body["RemoteException"]["exception"].as_str().is_some_and(is_temporary);
     let kind = if is_temporary { Kind::Unavailable } else { rest::error_kind_for_status(status.as_u16()) };
     Err(external_error(kind, format!("HTTP {}: {message:.500}", status.as_u16())))
+}
+
+/// Returns true if the text names an exception of a NameNode that is starting or on standby. Those come with HTTP 403.
+pub fn is_temporary(text: &str) -> bool {
+    ["StandbyException", "SafeModeException", "RetriableException"].iter().any(|name| text.contains(name))
 }
 
 /// Leaves out the URL, which can have a token.

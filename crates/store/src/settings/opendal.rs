@@ -76,6 +76,7 @@ impl OpendalService {
             text.lines().map(str::trim).zip(1..).filter(|(line, _)| !line.is_empty() && !line.starts_with('#'))
         {
             let (name, value) = line.split_once('=').unwrap_or_default();
+            let value = value.split(" #").next().and_then(|value| value.split(" ;").next()).unwrap_or_default();
             let value = value.trim().trim_matches(['"', '\'']);
             let Some(key) = required.iter().chain(optional).find(|key| key.eq_ignore_ascii_case(name.trim())) else {
                 bail!(
@@ -140,7 +141,7 @@ mod tests {
     fn credentials_need_the_services_keys_and_are_never_quoted() {
         let parse = |text| OpendalService::Cos.parse_credentials(text);
         let expected = [("secret_id", "id".to_owned()), ("secret_key", "a=b".to_owned())];
-        assert_eq!(parse("# prod\r\nSECRET_ID=id\r\n\r\nsecret_key = \"a=b\"").unwrap(), expected);
+        assert_eq!(parse("# prod\r\nSECRET_ID=id  # new\r\n\r\nsecret_key = \"a=b\"").unwrap(), expected);
         for text in ["hunter2", "secret_id = hunter2", "secret_id = a\nsecret_key = hunter2\nhunter2 = 1"] {
             assert!(!parse(text).unwrap_err().to_string().contains("hunter2"));
         }

@@ -45,7 +45,9 @@ impl ClusterSnapshot<'_> {
         let start = replicas.iter().map(|replica| replica.start_offset).min();
         let end = replicas.iter().map(|replica| committed_end(replica)).max();
         let local = start.zip(end).map(|(start, end)| v1::OffsetRange { start: start.0, end });
-        let is_untiered = PartitionReport::are_untiered(replicas.iter().copied()) && reported.upload_error.is_none();
+        // One replica that says otherwise wins, because a broker that is down has outdated settings.
+        let is_untiered = replicas.iter().filter_map(|replica| replica.is_untiered).min() == Some(true)
+            && reported.upload_error.is_none();
         let archived = summary.and_then(|summary| summary.offsets);
         let mut gaps = summary.map(|summary| summary.gaps.clone()).unwrap_or_default();
         // If the brokers' logs start after the archive ends, the offsets in between were deleted without being

@@ -19,6 +19,7 @@ import java.nio.file.StandardCopyOption;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.regex.Pattern;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.io.TempDir;
 
@@ -86,6 +87,9 @@ class StatusTest {
             archive.run("resume", "local");
             archive.run("flush", "local", "--wait");
             assertEquals(2, archive.segments("local").size());
+            var earlier = Pattern.compile("\\d{10}-\\p{XDigit}{8}").matcher(named.toString());
+            assertTrue(earlier.find());
+            assertEquals(1, archive.attempt(List.of("job", earlier.group())).exitCode());
             broker.stop();
         }
     }
