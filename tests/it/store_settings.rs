@@ -139,7 +139,7 @@ async fn a_wrong_setting_is_explained_and_a_secret_in_it_is_not_shown() {
         ("az://logs", "endpoint", "https://a.example/?sig=hush", "no query or credentials"),
         ("az://logs", "storage_class", "STANDARD", "only an S3 store has this setting"),
         ("gs://b", "region", "eu", "only an S3 store has this setting"),
-        ("folder", "endpoint", "http://a.example", "only an S3, Azure or GCS store"),
+        ("folder", "endpoint", "http://a.example", "does not have this setting"),
         ("", "url", "az://logs/p?sig=hush", "no query or credentials"),
         ("", "url", "s3://id:hush@b/p", "no query or credentials"),
         ("", "url", "az://Logs", "3 to 63 of"),
