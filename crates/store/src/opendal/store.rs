@@ -10,6 +10,7 @@ use coldlog_common::{
 };
 use futures::{StreamExt, TryStreamExt, stream};
 use opendal::{ErrorKind, Operator, Writer};
+use tokio::runtime::Handle;
 
 use super::{opendal_error, webhdfs::WebHdfsWriter};
 use crate::{
@@ -29,19 +30,27 @@ pub struct OpendalStore {
     pub(super) retry_policy: RetryPolicy,
 }
 
-/// A write whose data is removed when this is dropped, unless it was completed.
-struct PendingWrite {
-    writer: Option<Writer>,
-    temporary: Option<(Operator, Arc<str>)>,
+/// A temporary WebHDFS file that is deleted when this is dropped. What that misses is left to `gc`.
+struct TemporaryFile(Option<(Operator, Arc<str>)>);
+
+impl Drop for TemporaryFile {
+    fn drop(&mut self) {
+        if let (Some((operator, path)), Ok(runtime)) = (self.0.take(), Handle::try_current()) {
+            runtime.spawn(async move { operator.delete(&path).await });
+        }
+    }
 }
 
-impl Drop for PendingWrite {
+/// An unfinished upload to an object store.
+struct PendingUpload {
+    writer: Option<Writer>,
+    aborts_on_drop: bool,
+}
+
+impl Drop for PendingUpload {
     fn drop(&mut self) {
-        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
-        // What this misses is left to `gc`, or to the bucket's rule for unfinished uploads.
-        if let Some((operator, path)) = self.temporary.take() {
-            runtime.spawn(async move { operator.delete(&path).await });
-        } else if let Some(mut writer) = self.writer.take() {
+        let writer = self.writer.take().filter(|_| self.aborts_on_drop);
+        if let (Some(mut writer), Ok(runtime)) = (writer, Handle::try_current()) {
             runtime.spawn(async move { writer.abort().await });
         }
     }
@@ -98,11 +107,11 @@ impl OpendalStore {
         let destination = self.path(key);
         let directory = destination.rfind('/').map_or("", |end| &destination[..=end]);
         let path: Arc<str> = format!("{directory}{}", temporary::new_name()).into();
-        let mut pending = PendingWrite { writer: None, temporary: Some((self.operator.clone(), path.clone())) };
+        let mut temporary = TemporaryFile(Some((self.operator.clone(), path.clone())));
         let size = webhdfs.create(&path, parts).await?;
         self.require_size(&path, size).await?;
         self.retry_policy.once(webhdfs.rename(&path, &destination)).await?;
-        pending.temporary = None;
+        temporary.0 = None;
         Ok(())
     }
 
@@ -114,8 +123,8 @@ impl OpendalStore {
             true => opendal_error(error).with_kind(Kind::Unavailable),
             false => self.root_error(error),
         };
-        let mut pending = PendingWrite { writer: None, temporary: None };
-        let mut writer = pending.writer.insert(self.operator.writer(&path).await.map_err(failed)?);
+        let mut pending = PendingUpload { writer: None, aborts_on_drop: true };
+        let writer = pending.writer.insert(self.operator.writer(&path).await.map_err(failed)?);
         let mut size = 0;
         while let Some(part) = parts.try_next().await? {
             size += part.len() as u64;
@@ -125,14 +134,10 @@ impl OpendalStore {
             with_timeout(limit, async { writer.write(copy).await.map_err(failed) }).await?;
         }
         // On Swift, an abort would delete the data of an object that was completed although the reply was lost.
-        let mut never_aborted;
-        if self.location.service == OpendalService::Swift {
-            never_aborted = pending.writer.take();
-            writer = never_aborted.as_mut().expect("the writer was inserted above");
-        }
+        pending.aborts_on_drop = self.location.service != OpendalService::Swift;
         with_timeout(limit, async { writer.close().await.map_err(failed) }).await?;
-        pending.writer = None;
-        // Other objects can be overwritten at any time.
+        pending.aborts_on_drop = false;
+        // Outside `data/`, another writer may replace the object before its size is read.
         if key.starts_with("data/") { self.require_size(&path, size).await } else { Ok(()) }
     }
 
