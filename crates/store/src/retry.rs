@@ -113,6 +113,18 @@ impl RetryPolicy {
         monitor::report_if_slow(attempts, || last_error.lock().clone()).await
     }
 
+    /// Retries work that consists of several requests, each of which has its own timeout.
+    #[cfg(feature = "opendal")]
+    pub(crate) async fn retry_steps<T, F: Future<Output = Result<T>>>(self, mut work: impl FnMut() -> F) -> Result<T> {
+        let mut backoff = self.backoff();
+        loop {
+            match work().await {
+                Err(error) if error.is_transient() => sleep(backoff.delay_after(&error).ok_or(error)?).await,
+                outcome => return outcome,
+            }
+        }
+    }
+
     /// Returns the delays for a caller that has its own retry loop.
     pub fn backoff(self) -> Backoff {
         Backoff::new(if caller_has_deadline() { MAX_TIMEOUT } else { self.timeout.saturating_mul(MAX_ATTEMPTS) })

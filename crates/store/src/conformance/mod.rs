@@ -53,7 +53,7 @@ pub fn checks_for(location: &Location) -> Vec<Check> {
             check("paged listing", |store| Box::pin(a_listing_spans_pages(store))),
         ]);
     }
-    // The others cannot list their unfinished uploads.
+    // The others cannot list their unfinished uploads, or their listings lag.
     let lists_unfinished = match location {
         Location::Azure(_) => false,
         Location::Opendal(location) => location.service.is_webhdfs(),

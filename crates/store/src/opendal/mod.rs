@@ -4,6 +4,7 @@
 //! missing bucket as a missing object, writes WebHDFS files in place and unsynced, and leaves the segments of a deleted Swift object.
 
 mod store;
+mod swift;
 mod transport;
 mod webhdfs;
 
@@ -179,6 +180,46 @@ mod tests {
             StoreSettings::at(Location::Opendal(OpendalLocation { user: Some("coldlog".into()), ..location }));
         assert_refused(&*crate::open(&settings).await.unwrap()).await;
         conforms(settings).await;
+    }
+
+    async fn on_swift(container: &str) -> OpendalStore {
+        let mut settings =
+            StoreSettings::at(Location::parse(&format!("swift://{container}/{}/a b+보관", fresh_prefix())).unwrap());
+        settings.credentials = Some(Credentials::parse(&settings.location, "token=unchecked").unwrap());
+        settings.endpoint = Some(required_env("COLDLOG_TEST_SWIFT_ENDPOINT"));
+        let Location::Opendal(location) = &settings.location else { unreachable!() };
+        open(location, &settings, RetryPolicy::new(Duration::from_secs(30))).await.unwrap()
+    }
+
+    #[tokio::test]
+    #[ignore = "needs Swift: run make test"]
+    async fn swift_conforms() {
+        assert_refused(&on_swift("never-made").await).await;
+        let store = on_swift("coldlog-test").await;
+        assert_conforms(&store, &Location::Opendal(store.location.clone())).await;
+    }
+
+    #[tokio::test]
+    #[ignore = "needs Swift: run make test"]
+    async fn the_segments_of_a_swift_object_stay_until_it_is_deleted() {
+        let store = on_swift("coldlog-test").await;
+        let parts = || futures::stream::iter([1, 2].map(|byte| Ok(Bytes::from(vec![byte; 8 << 20]))));
+        store.put_parts("data/a", Box::pin(parts())).await.unwrap();
+        assert!(store.list_unfinished().await.unwrap().is_empty());
+        // A listing that lags can lack the object.
+        let upload = crate::UnfinishedUpload { key: "data/a".into(), upload_id: None, since_ms: 0 };
+        store.discard_unfinished(&upload).await.unwrap();
+        assert_eq!(store.read("data/a").await.unwrap().len(), 16 << 20);
+
+        store.operator.delete(&store.path("data/a")).await.unwrap();
+        let found = store.list_unfinished().await.unwrap();
+        assert!(found.len() == 1 && found[0].since_ms.abs_diff(coldlog_common::runtime::now_ms()) < 3_600_000);
+        store.discard_unfinished(&found[0]).await.unwrap();
+        assert!(store.list_unfinished().await.unwrap().is_empty());
+
+        store.put_parts("data/a", Box::pin(parts())).await.unwrap();
+        store.delete("data/a").await.unwrap();
+        assert!(store.list_unfinished().await.unwrap().is_empty());
     }
 
     #[test]

@@ -9,7 +9,7 @@ use coldlog_common::{
     runtime::with_timeout,
 };
 use futures::{StreamExt, TryStreamExt, stream};
-use opendal::{ErrorKind, Operator, Writer};
+use opendal::{ErrorKind, Metadata, Operator, Writer};
 use tokio::runtime::Handle;
 
 use super::{opendal_error, webhdfs::WebHdfsWriter};
@@ -18,8 +18,6 @@ use crate::{
     Store, StoreFailure, UnfinishedUpload, temporary,
 };
 
-/// The length of what opendal appends to a Swift object's name to name a segment: a UUID, `/` and 8 digits.
-const SWIFT_SEGMENT_SUFFIX_BYTES: usize = 45;
 /// The limit of one step of a write, in request timeouts. A step has up to two requests, which the transport retries.
 const TIMEOUTS_PER_WRITE_STEP: u32 = 10;
 
@@ -56,8 +54,12 @@ impl Drop for PendingUpload {
     }
 }
 
+fn modified_ms(object: &Metadata) -> Option<i64> {
+    object.last_modified().map(|time| time.into_inner().as_millisecond())
+}
+
 impl OpendalStore {
-    fn path(&self, key: &str) -> String {
+    pub(super) fn path(&self, key: &str) -> String {
         format!("{}{key}", self.location.prefix)
     }
 
@@ -85,10 +87,7 @@ impl OpendalStore {
 
     async fn stat(&self, path: &str) -> Result<ObjectStatus> {
         match self.operator.stat(path).await {
-            Ok(found) => {
-                let modified_ms = found.last_modified().map(|time| time.into_inner().as_millisecond());
-                Ok(ObjectStatus { size: found.content_length(), modified_ms })
-            }
+            Ok(found) => Ok(ObjectStatus { size: found.content_length(), modified_ms: modified_ms(&found) }),
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 // As on HDFS, a missing root has no files, which lets `init` find that it must create the archive.
                 if self.webhdfs.is_none() {
@@ -150,13 +149,14 @@ impl OpendalStore {
         Ok(())
     }
 
-    /// Calls `visit` with the path of each entry in a directory or, if `is_recursive`, of each object with the prefix.
-    async fn visit_paths(
+    /// Calls `visit` with the path and modification time of each entry in a directory or, if `is_recursive`, of each
+    /// object with the prefix.
+    pub(super) async fn visit_paths(
         &self,
         path: &str,
         start_after: Option<String>,
         is_recursive: bool,
-        visit: NameVisitor<'_>,
+        visit: &mut (dyn FnMut(&str, Option<i64>) + Send),
     ) -> Result<()> {
         let failed = |error| self.root_error(error);
         let mut request = self.operator.lister_with(path).recursive(is_recursive);
@@ -165,7 +165,7 @@ impl OpendalStore {
         }
         let mut entries = request.await.map_err(failed)?;
         while let Some(entry) = self.retry_policy.once(async { entries.try_next().await.map_err(failed) }).await? {
-            visit(entry.path());
+            visit(entry.path(), modified_ms(entry.metadata()));
         }
         Ok(())
     }
@@ -174,37 +174,19 @@ impl OpendalStore {
     async fn list_all(&self, directory: &str, filter: Filter<'_>) -> Result<Vec<String>> {
         let path = self.path(directory);
         let start_after = if let Filter::After(last) = filter { Some(format!("{path}{last}")) } else { None };
-        let mut backoff = self.retry_policy.backoff();
-        loop {
+        let list = || async {
             let mut names = Vec::new();
-            let mut visit =
-                |found: &str| names.extend(found.strip_prefix(&path).filter(|name| !name.is_empty()).map(String::from));
-            let mut listed = self.visit_paths(&path, start_after.clone(), false, &mut visit).await;
+            let mut visit = |found: &str, _| {
+                names.extend(found.strip_prefix(&path).filter(|name| !name.is_empty()).map(String::from))
+            };
+            self.visit_paths(&path, start_after.clone(), false, &mut visit).await?;
             // opendal takes any 404 from WebHDFS for an empty directory.
-            if listed.is_ok() && names.is_empty() && self.webhdfs.is_some() {
-                listed = self.retry_policy.once(self.require_root()).await;
+            if names.is_empty() && self.webhdfs.is_some() {
+                self.retry_policy.once(self.require_root()).await?;
             }
-            match listed {
-                Err(error) if error.is_transient() => {
-                    tokio::time::sleep(backoff.delay_after(&error).ok_or(error)?).await
-                }
-                listed => return listed.map(|()| names),
-            }
-        }
-    }
-
-    /// Deletes the segments of a large Swift object, which are objects of their own.
-    async fn delete_swift_segments(&self, path: &str) -> Result<()> {
-        let prefix = format!(".segments/{path}");
-        let mut segments = Vec::new();
-        let mut visit = |found: &str| {
-            segments.extend((found.len() == prefix.len() + SWIFT_SEGMENT_SUFFIX_BYTES).then(|| found.to_owned()))
+            Ok(names)
         };
-        self.visit_paths(&prefix, None, true, &mut visit).await?;
-        for segment in segments {
-            self.retry_policy.retry(|| async { self.operator.delete(&segment).await.map_err(opendal_error) }).await?;
-        }
-        Ok(())
+        self.retry_policy.retry_steps(list).await
     }
 }
 
@@ -220,16 +202,9 @@ impl Store for OpendalStore {
     }
 
     async fn put(&self, key: &str, body: Bytes) -> Result<()> {
-        let mut backoff = self.retry_policy.backoff();
-        loop {
-            match self.put_parts(key, stream::iter([Ok(body.clone())]).boxed()).await {
-                // For the other services, the transport has retried already.
-                Err(error) if error.is_transient() && self.webhdfs.is_some() => {
-                    tokio::time::sleep(backoff.delay_after(&error).ok_or(error)?).await
-                }
-                written => return written,
-            }
-        }
+        let write = || self.put_parts(key, stream::iter([Ok(body.clone())]).boxed());
+        // For the other services, the transport retries each request.
+        if self.webhdfs.is_some() { self.retry_policy.retry_steps(write).await } else { write().await }
     }
 
     async fn put_new(&self, key: &str, body: Bytes) -> Result<()> {
@@ -296,10 +271,21 @@ impl Store for OpendalStore {
     }
 
     async fn list_unfinished(&self) -> Result<Vec<UnfinishedUpload>> {
-        if self.webhdfs.is_none() {
-            return Ok(Vec::new());
+        match self.location.service {
+            OpendalService::WebHdfs { .. } => {
+                let list_all = |directory: String| async move { self.list_all(&directory, Filter::All).await };
+                temporary::find_files(self, list_all).await
+            }
+            OpendalService::Swift => self.retry_policy.retry_steps(|| self.list_unfinished_swift_uploads()).await,
+            _ => Ok(Vec::new()),
         }
-        temporary::find_files(self, |directory| async move { self.list_all(&directory, Filter::All).await }).await
+    }
+
+    async fn discard_unfinished(&self, upload: &UnfinishedUpload) -> Result<()> {
+        match self.location.service {
+            OpendalService::Swift => self.discard_swift_upload(&upload.key).await,
+            _ => self.delete(&upload.key).await,
+        }
     }
 
     fn retry_policy(&self) -> RetryPolicy {

@@ -7,7 +7,16 @@ use opendal::{Buffer, ErrorKind, HttpBody, HttpTransport, raw::Operation};
 use serde::Deserialize;
 
 use super::opendal_error;
-use crate::{RetryPolicy, failure::external_error};
+use crate::{
+    RetryPolicy,
+    throttling::{ErrorReply, retry_after},
+};
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct ErrorBody {
+    code: String,
+}
 
 pub struct CheckedTransport<T> {
     pub inner: T,
@@ -26,12 +35,17 @@ impl<T: HttpTransport> CheckedTransport<T> {
         let attempt = || async {
             let reply = self.fetch_whole(request.clone()).await?;
             let status = reply.status().as_u16();
-            if !matches!(status, 408 | 429 | 500 | 502..=504) {
+            if status < 400 {
                 return Ok(reply);
             }
             let body = String::from_utf8_lossy(&reply.body().to_bytes()).into_owned();
-            let error = external_error(Kind::Unavailable, format!("HTTP {status}: {body:.500}"));
-            Err(if status == 429 || body.contains("SlowDown") { error.throttled(None) } else { error })
+            let ErrorBody { code } = quick_xml::de::from_str(&body).unwrap_or_default();
+            let retry_after = retry_after(|name| reply.headers().get(name)?.to_str().ok());
+            let kind = if matches!(status, 408 | 500 | 502..=504) { Kind::Unavailable } else { Kind::Refused };
+            let error = ErrorReply { status, code: &code, message: &body, retry_after }
+                .to_error(kind, format!("HTTP {status}: {body:.500}"));
+            // opendal interprets the other replies.
+            if error.is_transient() { Err(error) } else { Ok(reply) }
         };
         self.retry_policy.retry(attempt).await
     }
@@ -111,7 +125,7 @@ mod tests {
         assert_eq!(status(Operation::Write, &[(200, ""), (429, ""), (503, "")]).await, Some(200));
         assert_eq!(status(Operation::Write, &[(200, ""), (403, "")]).await, Some(403));
         assert_eq!(status(Operation::Write, &[(500, ""); 4]).await, None);
-        let throttled = [&[(200, "")][..], &[(503, "<Code>SlowDown</Code>"); 5]].concat();
+        let throttled = [&[(200, "")][..], &[(503, "<Error><Code>SlowDown</Code></Error>"); 5]].concat();
         assert_eq!(status(Operation::Write, &throttled).await, Some(200));
     }
 
