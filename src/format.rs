@@ -71,7 +71,7 @@ pub fn cluster_at_risk(cluster: &v1::Cluster) -> String {
     let has_gap = cluster.topics.iter().any(|topic| topic.state == "gap");
     let gaps = if has_gap { " The archive also has gaps, whose records may be lost already." } else { "" };
     let Some(all) = cluster.at_risk else { return format!("What would be lost with the brokers is unknown.{gaps}") };
-    // A broker whose sidecar has never written a heartbeat is not counted, so the reader must be able to notice that.
+    // Only the plugin lists the cluster's brokers, so a reader who has no plugin must be able to notice a missing one.
     let brokers = match cluster.sidecars.len() {
         1 => "If the one reporting broker were lost now".into(),
         count => format!("If the {count} reporting brokers were lost now"),

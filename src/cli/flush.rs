@@ -117,7 +117,7 @@ fn describe(job: &v1::Job) -> String {
              remote.log.copy.disable=false on it, and flush it again"
         }
         "expired" => "began over a day ago, and its progress is no longer tracked; run `coldlog flush` again",
-        "blind" => "cannot be finished: some sidecars will never report",
+        "blind" => "cannot be finished: some brokers have no sidecar that can report",
         _ => "is not done",
     };
     let mut lines = vec![format!("Job {} {outcome}.", job.id)];

@@ -221,10 +221,13 @@ impl Segments for Services {
             let tiering = |v1::TopicTiering { topic, is_tiered, copy_lag_ms, copy_lag_bytes }| {
                 Ok((Topic::new(&topic)?, TopicTiering { is_tiered, copy_lag_ms, copy_lag_bytes }))
             };
-            let v1::ReportRequest { replicas, topics } = request.into_inner();
+            let v1::ReportRequest { replicas, topics, membership } = request.into_inner();
             let topics = topics.into_iter().map(tiering).collect::<Result<_>>()?;
             let replicas = blocking(move || replicas.into_iter().map(state).collect()).await?;
             self.monitor.broker.set_plugin_report(cluster, replicas, topics);
+            if let Some(v1::Membership { broker_id, brokers_with_replicas }) = membership {
+                self.monitor.broker.set_membership(broker_id, brokers_with_replicas.into_iter().collect());
+            }
             Ok(v1::ReportResponse::default())
         })
         .await

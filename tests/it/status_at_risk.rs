@@ -136,6 +136,35 @@ async fn a_partition_on_a_broker_that_does_not_report_is_not_called_safe() {
 }
 
 #[tokio::test]
+async fn a_broker_without_a_heartbeat_is_named_and_no_flush_is_done_without_it() {
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 100);
+    let node = archive.node().fast_polling("a");
+    write_partition(&node.log_dir(), &log, &[0]);
+    let first = node.serve().await;
+    first.report_as_broker(&[&log], 1, &[1, 2]).await;
+    let operator = archive.node();
+    let status = operator.status_when("broker 2", |status| status.problems.concat().contains("broker 2")).await;
+    assert!(status.at_risk.is_none(), "{status:?}");
+    assert_mentions(&status.unknown_reasons.concat(), &["broker 2"]);
+    let blind = operator.run(&["flush", "--wait"]).await.exited(1, &[]);
+    assert_mentions(blind.text(), &["No report from broker 2"]);
+
+    let unarchived = Log::with_records("payments", 200);
+    let node = archive.node().fast_polling("b");
+    write_partition(&node.log_dir(), &unarchived, &[0, 100]);
+    let second = node.serve().await;
+    second.report_as_broker(&[&unarchived], 2, &[1, 2]).await;
+    operator.status_when("both brokers", |status| status.at_risk.is_some() && status.problems.is_empty()).await;
+    let id = &operator.run(&["policy", "history", "--json"]).await.succeeded().json()[0]["id"];
+    let job = ["job", id.as_str().unwrap(), "--json"];
+    until("the flush to wait for the new sidecar", async || {
+        operator.run(&job).await.json()["left"][0]["sidecar"] == "b"
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn a_first_segment_that_compaction_has_emptied_does_not_make_the_lag_unknown() {
     let archive = Archive::directory().await;
     let node = archive.node().fast_polling("a");

@@ -146,12 +146,22 @@ impl Client {
 
     /// Calls `Report` as a broker that has these logs, and these settings for their topics.
     pub async fn report_with_tiering(&self, logs: &[&Log], topics: Vec<coldlog::v1::TopicTiering>) {
+        self.report_with(logs, ReportRequest { topics, ..ReportRequest::default() }).await;
+    }
+
+    /// Calls `Report` as the broker with this id, which has these logs, in a cluster of these brokers.
+    pub async fn report_as_broker(&self, logs: &[&Log], broker_id: i32, brokers: &[i32]) {
+        let membership = Some(coldlog::v1::Membership { broker_id, brokers_with_replicas: brokers.into() });
+        self.report_with(logs, ReportRequest { membership, ..ReportRequest::default() }).await;
+    }
+
+    async fn report_with(&self, logs: &[&Log], request: ReportRequest) {
         let files = |log: &&Log| ReplicaFiles {
             partition: Some(log.partition.clone()),
             leader_epochs: epoch_checkpoint(&log.epochs).into(),
             log_start_offset: Some(log.epochs[0].start_offset),
         };
-        reply(self.segments().report(ReportRequest { replicas: logs.iter().map(files).collect(), topics }))
+        reply(self.segments().report(ReportRequest { replicas: logs.iter().map(files).collect(), ..request }))
             .await
             .unwrap();
     }

@@ -1,6 +1,6 @@
 //! Works out how far a flush has got, from the reports of the sidecars or mirrors that take part in it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use coldlog_api::v1;
 use coldlog_common::{
@@ -9,15 +9,18 @@ use coldlog_common::{
 };
 
 use crate::{
-    cluster::{FailingUpload, FlushProgress, Heartbeat, MirrorReport, PartitionReport, StatusObject, UnflushedRange},
+    cluster::{
+        FailingUpload, FlushProgress, Heartbeat, MirrorReport, PartitionReport, StatusObject, UnflushedRange,
+        brokers_without_heartbeat,
+    },
     control::{Action, Control, ControlCommand, ControlState},
     index::Archive,
 };
 
 /// Returns the status of the flush with this job id.
 ///
-/// Its state is `running`, `done`, `untiered`, `expired` or `blind`. A flush is `blind` if it waits only for sidecars that can
-/// never report, because they were forgotten or have no `--log-dir`.
+/// Its state is `running`, `done`, `untiered`, `expired` or `blind`. A flush is `blind` if it waits only for brokers that
+/// have no heartbeat, and for sidecars that can never report because they were forgotten or have no `--log-dir`.
 pub async fn flush_job_status(archive: &Archive, control: &Control, id: &str) -> Result<v1::Job> {
     let state = control.refresh().await?;
     let now_ms = runtime::now_ms();
@@ -34,8 +37,13 @@ pub async fn flush_job_status(archive: &Archive, control: &Control, id: &str) ->
     }
     let heartbeats = Heartbeat::read_all(archive).await?;
     let live: Vec<&Heartbeat> = heartbeats.values().flatten().filter(|heartbeat| heartbeat.is_live(now_ms)).collect();
-    let mut unable_to_report = 0;
-    for name in sidecars {
+    for id in brokers_without_heartbeat(heartbeats.values().flatten()).unwrap_or_default() {
+        job.unreported.insert(format!("broker {id}"), "it has replicas, and no sidecar is known to serve it".into());
+    }
+    let mut unable_to_report = job.unreported.len();
+    // A sidecar whose first heartbeat is newer than the flush may serve a broker that had segments before it.
+    let of_brokers = heartbeats.values().flatten().filter(|heartbeat| heartbeat.membership.is_some());
+    for name in sidecars.iter().chain(of_brokers.map(|heartbeat| &heartbeat.name)).collect::<BTreeSet<_>>() {
         let reason = match heartbeats.get(name) {
             None => {
                 unable_to_report += 1;

@@ -10,7 +10,7 @@ use coldlog_format::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::StatusObject;
+use super::{Membership, StatusObject};
 use crate::{control::ControlState, index::Archive, metrics::ActivityStats};
 
 /// The number of traffic samples that a sidecar keeps. It takes one for each periodic heartbeat.
@@ -80,6 +80,8 @@ pub struct Heartbeat {
     /// The topics that the broker has. Earlier releases omit this, so use [`Self::broker_topics`].
     #[serde(rename = "held")]
     pub reported_broker_topics: Option<BrokerTopics>,
+    /// The cluster's brokers, if the plugin has reported them since the sidecar started.
+    pub membership: Option<Membership>,
     /// The file systems that hold the log dirs.
     pub disks: Vec<v1::Disk>,
     /// The sidecar's progress with each flush, by job id.
@@ -334,6 +336,7 @@ mod tests {
                 "unarchived_from": 15, "unarchived_bytes": 16, "at_risk": null, "is_untiered": true, "is_held_back": true
             }],
             "held": {"cluster": "i", "ids": ["j"], "complete_at_ms": 17}, "disks": [],
+            "membership": {"at_ms": 27, "broker_id": 28, "brokers_with_replicas": [29]},
             "jobs": {"k": {
                 "has_skipped_untiered": true,
                 "since_ms": 18, "left": [{"name": NAME, "from": 19, "until": 20, "bytes": 21, "is_settled": true}]

@@ -9,12 +9,13 @@ use coldlog_common::{
     runtime,
 };
 
-use super::{BrokerTopics, Heartbeat, StatusObject};
+use super::{BrokerTopics, Heartbeat, StatusObject, brokers_without_heartbeat};
 use crate::index::{Archive, ArchiveFacts};
 
 /// The topics that each broker has, according to its sidecar.
 pub struct TopicHolders {
     sidecars: Vec<SidecarTopics>,
+    brokers_without_heartbeat: Vec<i32>,
 }
 
 struct SidecarTopics {
@@ -42,7 +43,8 @@ impl TopicHolders {
         let is_relevant = |SidecarTopics { is_live, topics, .. }: &SidecarTopics| {
             *is_live || owner.is_none() || topics.cluster.is_none() || topics.cluster == owner
         };
-        Self { sidecars: sidecars.filter(is_relevant).collect() }
+        let brokers_without_heartbeat = brokers_without_heartbeat(heartbeats).unwrap_or_default();
+        Self { sidecars: sidecars.filter(is_relevant).collect(), brokers_without_heartbeat }
     }
 
     /// Returns true if any heartbeat lists the topic.
@@ -91,6 +93,9 @@ impl TopicHolders {
                 ),
                 _ => {}
             }
+        }
+        if let Some(id) = self.brokers_without_heartbeat.first() {
+            bail!(Refused, "no sidecar is known to serve broker {id}, which may have this topic. Start its sidecar");
         }
         Ok(())
     }

@@ -5,6 +5,7 @@
 
 mod heartbeat;
 pub mod holders;
+mod membership;
 mod mirror_report;
 pub mod status;
 mod status_object;
@@ -14,6 +15,7 @@ pub(crate) use self::heartbeat::{
 };
 pub use self::{
     heartbeat::{Heartbeat, MAX_TRAFFIC_SAMPLES, PartitionName, PartitionReport, StoreReport, TopicReport},
+    membership::{Membership, brokers_without_heartbeat},
     mirror_report::MirrorReport,
     status_object::{StatusObject, parse_process_name},
 };

@@ -17,7 +17,12 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::tiering::{TieringReport, TopicTiering};
-use crate::{cluster::BrokerTopics, index::BrokerState, log_dir, log_dir::PartitionDir};
+use crate::{
+    cluster::{BrokerTopics, Membership},
+    index::BrokerState,
+    log_dir,
+    log_dir::PartitionDir,
+};
 
 /// The plugin's report is ignored once a complete read of the log dirs is this much newer than the report. The plugin
 /// normally reports every 10 seconds.
@@ -30,6 +35,7 @@ pub struct Broker {
     reported: Mutex<Option<Arc<BrokerSnapshot>>>,
     /// Unlike the replicas, these settings still count while the broker is down.
     tiering: Mutex<Arc<TieringReport>>,
+    membership: Mutex<Option<Membership>>,
     updated: Notify,
 }
 
@@ -59,6 +65,7 @@ impl Broker {
             on_disk: Mutex::default(),
             reported: Mutex::default(),
             tiering: Mutex::default(),
+            membership: Mutex::default(),
             updated: Notify::new(),
         }
     }
@@ -86,6 +93,15 @@ impl Broker {
             BrokerSnapshot { at_ms: runtime::now_ms(), cluster, replicas, paths: BTreeMap::new(), is_complete: true };
         *self.reported.lock() = Some(Arc::new(snapshot));
         self.updated.notify_one();
+    }
+
+    /// Replaces the plugin's previous report of the cluster's brokers.
+    pub fn set_membership(&self, broker_id: i32, brokers_with_replicas: BTreeSet<i32>) {
+        *self.membership.lock() = Some(Membership { at_ms: runtime::now_ms(), broker_id, brokers_with_replicas });
+    }
+
+    pub(super) fn membership(&self) -> Option<Membership> {
+        self.membership.lock().clone()
     }
 
     /// Reads the log dirs, and replaces the previous snapshot of them.

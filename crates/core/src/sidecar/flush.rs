@@ -74,11 +74,9 @@ impl FlushTracker<'_> {
                 } else if let Some(replica) = measurement.replicas.get(&id) {
                     shrink_range(range, replica, flush.since_ms);
                     if has_current_settings && range.start < range.end {
-                        flush.has_skipped_untiered |= is_known_untiered(replica);
-                        exclude_what_kafka_keeps_local(range, replica);
-                        // This updates the range's size.
-                        shrink_range(range, replica, flush.since_ms);
+                        flush.has_skipped_untiered |= exclude_what_kafka_keeps_local(range, replica);
                     }
+                    range.bytes = unarchived_bytes(range, replica);
                 } else if Instant::now() < deadline {
                     // The replica has moved to another broker, and the next leader may still archive these offsets.
                     let partition = self.index.partition(&id);
@@ -125,17 +123,12 @@ fn closed_ranges<'a>(
     ranges.into_values()
 }
 
-/// Only a fresh listing of the index shows that `tier` does not archive the topic instead.
-fn is_known_untiered(replica: &LocalReplica) -> bool {
-    replica.is_listed_since_flush && replica.is_untiered() == Some(true)
-}
-
-/// Removes the offsets that Kafka does not upload, or holds back on purpose.
-fn exclude_what_kafka_keeps_local(range: &mut UnflushedRange, replica: &LocalReplica) {
-    if is_known_untiered(replica) {
-        range.end = range.start;
-    }
-    range.end = range.end.min(replica.held_back_from.unwrap_or(Offset::MAX));
+/// Removes the offsets that Kafka does not upload, or holds back on purpose. Returns true if the topic is not tiered.
+fn exclude_what_kafka_keeps_local(range: &mut UnflushedRange, replica: &LocalReplica) -> bool {
+    // Only a fresh listing of the index shows that `tier` does not archive the topic instead.
+    let is_untiered = replica.is_listed_since_flush && replica.is_untiered() == Some(true);
+    range.end = if is_untiered { range.start } else { range.end.min(replica.held_back_from.unwrap_or(Offset::MAX)) };
+    is_untiered
 }
 
 /// Removes the offsets that the flush need not wait for: those that are archived, those below the log start, and those
@@ -155,8 +148,11 @@ fn shrink_range(range: &mut UnflushedRange, replica: &LocalReplica, since_ms: i6
     if let Some(archived) = replica.archived.as_ref().filter(|_| replica.is_listed_since_flush) {
         range.start = archived.complete_until(range.start.max(replica.dir.log_start.unwrap_or(Offset::ZERO)));
     }
+}
+
+fn unarchived_bytes(range: &UnflushedRange, replica: &LocalReplica) -> u64 {
     let segments = replica.unarchived_segments().into_iter().filter(|segment| segment.offsets.start < range.end);
-    range.bytes = segments.map(|segment| segment.bytes).sum();
+    segments.map(|segment| segment.bytes).sum()
 }
 
 #[cfg(test)]
@@ -206,7 +202,7 @@ mod tests {
     async fn remaining(later: LocalReplica, has_newer_checkpoint: bool) -> (i64, i64, u64) {
         let mut range = closed_ranges(&[], [replica(&[0, 100, 200], 150, &[]).await].iter()).next().unwrap();
         shrink_range(&mut range, &later, if has_newer_checkpoint { 0 } else { 5000 });
-        (range.start.0, range.end.0, range.bytes)
+        (range.start.0, range.end.0, unarchived_bytes(&range, &later))
     }
 
     #[tokio::test]

@@ -81,6 +81,7 @@ impl SidecarMonitor {
             disks: if partitions.is_some() { observed.disks.clone() } else { Vec::new() },
             partitions,
             reported_broker_topics: Some(broker_topics),
+            membership: self.broker.membership(),
             write_refusal: refusal.map(|error| error.to_string()),
             flushes: observed.flushes.clone().unwrap_or_default(),
             samples: observed.samples.iter().copied().collect(),

@@ -7,7 +7,7 @@ use coldlog_common::{error::Error, runtime, runtime::with_timeout};
 
 use super::{archive_summary::ArchiveSummary, figures::total_at_risk, mirrors, partitions::is_archived, traffic};
 use crate::{
-    cluster::{Heartbeat, MirrorReport, StatusObject, holders::TopicHolders},
+    cluster::{Heartbeat, MirrorReport, StatusObject, brokers_without_heartbeat, holders::TopicHolders},
     config::Prices,
     control::{Control, ControlState},
     index::{Archive, ArchiveFacts},
@@ -34,6 +34,8 @@ pub(super) struct ClusterSnapshot<'a> {
     pub heartbeats: Vec<Heartbeat>,
     /// True if the heartbeats could not be listed, or if one of them could not be read.
     pub lacks_heartbeats: bool,
+    /// The brokers that have replicas and no heartbeat, or `None` if no plugin has listed the brokers.
+    pub missing_brokers: Option<Vec<i32>>,
     /// The control state, or `None` if it could not be refreshed.
     pub control_state: Option<Arc<ControlState>>,
     pub facts: Option<Arc<ArchiveFacts>>,
@@ -83,6 +85,7 @@ impl StatusCollector<'_> {
             archive: self.archive,
             now_ms: runtime::now_ms(),
             prices: self.prices,
+            missing_brokers: brokers_without_heartbeat(heartbeats.values()).filter(|_| !lacks_heartbeats),
             heartbeats: heartbeats.into_values().collect(),
             lacks_heartbeats,
             control_state,
@@ -97,6 +100,11 @@ impl StatusCollector<'_> {
 
     fn assemble(&self, snapshot: &ClusterSnapshot, mut problems: Vec<String>) -> v1::Cluster {
         let sidecars = snapshot.sidecars(&mut problems);
+        problems.extend(snapshot.missing_brokers.iter().flatten().map(|id| {
+            format!(
+                "no sidecar is known to serve broker {id}, which has replicas; check that broker's log for the cause"
+            )
+        }));
         let pauses = snapshot.pauses(&snapshot.control_state.clone().unwrap_or_else(|| self.control.cached_state()));
         let topics = snapshot.topics(&pauses, &mut problems);
         problems.extend(snapshot.topics_on_no_broker());
@@ -128,12 +136,13 @@ impl ClusterSnapshot<'_> {
         self.heartbeats.iter().filter(|heartbeat| heartbeat.is_live(self.now_ms))
     }
 
-    /// Returns true if there are sidecars, and every one is live and has read its broker's log dirs.
+    /// Returns true if there are sidecars, none is missing, and every one is live and has read its broker's log dirs.
     pub fn knows_all_log_dirs(&self) -> bool {
         let has_read = |heartbeat: &Heartbeat| {
             heartbeat.is_live(self.now_ms) && heartbeat.partitions.is_some() && heartbeat.log_dir_error.is_none()
         };
-        !self.lacks_heartbeats && !self.heartbeats.is_empty() && self.heartbeats.iter().all(has_read)
+        let has_all = !self.lacks_heartbeats && self.missing_brokers.as_ref().is_none_or(Vec::is_empty);
+        has_all && !self.heartbeats.is_empty() && self.heartbeats.iter().all(has_read)
     }
 
     pub fn monthly_storage_cost(&self, bytes: u64) -> f64 {

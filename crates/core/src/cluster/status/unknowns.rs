@@ -19,6 +19,9 @@ impl ClusterSnapshot<'_> {
                 "No sidecar has reported, so the lag, the records at risk and the stores' states are unknown.".into(),
             );
         }
+        reasons.extend(self.missing_brokers.iter().flatten().map(|id| {
+            format!("No sidecar is known to serve broker {id}, so that broker's lag and records at risk are unknown.")
+        }));
         if self.archived.total(|_| true).is_none() {
             reasons.push("The archive cannot be listed in full, so stored sizes and costs are unknown.".into());
         }

@@ -3,6 +3,7 @@ package io.coldlog.kafka;
 import static java.util.concurrent.TimeUnit.SECONDS;
 import static java.util.stream.Collectors.toList;
 
+import io.coldlog.internal.v1.Membership;
 import io.coldlog.internal.v1.ReportRequest;
 import io.coldlog.internal.v1.SegmentsGrpc;
 import io.coldlog.internal.v1.TopicTiering;
@@ -12,6 +13,7 @@ import java.io.IOException;
 import java.nio.file.Path;
 import java.time.Duration;
 import java.util.List;
+import java.util.Optional;
 import java.util.concurrent.Executors;
 import java.util.concurrent.ScheduledExecutorService;
 import org.slf4j.Logger;
@@ -33,7 +35,9 @@ final class CheckpointReporter implements AutoCloseable {
             Executors.newSingleThreadScheduledExecutor(Daemons.named("coldlog-reports"));
 
     private final TopicTieringSettings tieringSettings = new TopicTieringSettings();
+    private final ClusterMembership membership = new ClusterMembership();
 
+    private Optional<Membership> reportedMembership = Optional.empty();
     private List<TopicTiering> reportedTopics = List.of();
     private long dueAtNs = System.nanoTime();
     /** The status of the last report. */
@@ -68,7 +72,7 @@ final class CheckpointReporter implements AutoCloseable {
                 return true;
             }
         }
-        return !reportedTopics.equals(tieringSettings.read());
+        return !reportedTopics.equals(tieringSettings.read()) || !reportedMembership.equals(membership.read());
     }
 
     /** Sends a complete report or none, since the sidecar assumes that the broker lacks any omitted partition. */
@@ -80,6 +84,8 @@ final class CheckpointReporter implements AutoCloseable {
         }
         reportedTopics = tieringSettings.read();
         request.addAllTopics(reportedTopics);
+        reportedMembership = membership.read();
+        reportedMembership.ifPresent(request::setMembership);
         try (var call = connection.startWithRequest(SegmentsGrpc.getReportMethod(), REPEAT_INTERVAL, request.build())) {
             call.awaitSuccess();
         }

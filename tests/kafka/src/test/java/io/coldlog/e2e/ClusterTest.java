@@ -4,6 +4,7 @@ import static io.coldlog.e2e.TransactionsTest.READ_COMMITTED;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
 
+import io.coldlog.harness.Await;
 import io.coldlog.harness.Broker;
 import io.coldlog.harness.Cluster;
 import io.coldlog.harness.Cluster.MetadataManager;
@@ -19,6 +20,7 @@ import java.net.URI;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
+import java.util.concurrent.TimeUnit;
 import org.apache.kafka.clients.admin.ListTopicsOptions;
 import org.apache.kafka.clients.admin.OffsetSpec;
 import org.junit.jupiter.api.AfterAll;
@@ -103,6 +105,26 @@ class ClusterTest {
     class KafkaManagerReaders extends ReaderScenarios {
         KafkaManagerReaders() {
             super(cluster);
+        }
+
+        @Test
+        void theStatusNamesABrokerThatHasNoHeartbeat() throws Exception {
+            Topic.create(cluster.broker(1), "on-every-broker", Map.of(), 2, 3);
+            var archive = cluster.archive();
+            cluster.sidecar(3).process().destroy();
+            cluster.sidecar(3).process().onExit().get(2, TimeUnit.MINUTES);
+            try {
+                for (var sidecar : archive.status().getAsJsonArray("sidecars")) {
+                    if (sidecar.getAsJsonObject().get("state").getAsString().equals("stopped")) {
+                        archive.run(
+                                "forget", sidecar.getAsJsonObject().get("name").getAsString());
+                    }
+                }
+                Await.until("broker 3 to be named", () -> archive.hasProblem("serve broker 3"));
+            } finally {
+                cluster.startSidecar(3);
+            }
+            Await.until("broker 3 to report", () -> !archive.hasProblem("serve broker"));
         }
     }
 

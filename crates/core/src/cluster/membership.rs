@@ -1,0 +1,53 @@
+//! Finds the brokers whose sidecars are missing from the heartbeats.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::Heartbeat;
+
+/// The cluster's brokers, as one broker's plugin last reported them.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Membership {
+    /// The time of the report.
+    pub at_ms: i64,
+    /// The id of the broker that reported.
+    pub broker_id: i32,
+    /// The ids of the brokers to which Kafka has assigned a replica, whether or not they are running.
+    pub brokers_with_replicas: BTreeSet<i32>,
+}
+
+/// Returns the ids of the brokers that have replicas and no heartbeat, or `None` if no plugin has listed the brokers.
+///
+/// A heartbeat that names no broker, such as that of an earlier release, may belong to any of them. The result is
+/// therefore empty as long as there are enough such heartbeats.
+pub fn brokers_without_heartbeat<'a>(heartbeats: impl IntoIterator<Item = &'a Heartbeat>) -> Option<Vec<i32>> {
+    let reports: Vec<_> = heartbeats.into_iter().map(|heartbeat| heartbeat.membership.as_ref()).collect();
+    let mut missing = reports.iter().flatten().max_by_key(|report| report.at_ms)?.brokers_with_replicas.clone();
+    for report in reports.iter().flatten() {
+        missing.remove(&report.broker_id);
+    }
+    let unidentified = reports.iter().filter(|report| report.is_none()).count();
+    Some(if missing.len() > unidentified { missing.into_iter().collect() } else { Vec::new() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn heartbeat(broker_id: i32, at_ms: i64, brokers: &[i32]) -> Heartbeat {
+        let membership = Membership { at_ms, broker_id, brokers_with_replicas: brokers.iter().copied().collect() };
+        Heartbeat { membership: Some(membership), ..Heartbeat::default() }
+    }
+
+    #[test]
+    fn the_newest_list_of_brokers_counts_and_a_heartbeat_without_one_stands_for_any_broker() {
+        let earlier_release = Heartbeat::default();
+        let of_three = heartbeat(1, 10, &[1, 2, 3]);
+        assert_eq!(brokers_without_heartbeat([&earlier_release]), None);
+        assert_eq!(brokers_without_heartbeat([&of_three, &heartbeat(2, 5, &[1, 2])]), Some(vec![3]));
+        assert_eq!(brokers_without_heartbeat([&of_three, &heartbeat(2, 20, &[1, 2])]), Some(vec![]));
+        assert_eq!(brokers_without_heartbeat([&of_three, &earlier_release]), Some(vec![2, 3]));
+        assert_eq!(brokers_without_heartbeat([&of_three, &earlier_release, &earlier_release]), Some(vec![]));
+    }
+}
