@@ -114,7 +114,8 @@ fn describe(job: &v1::Job) -> String {
         }
         "untiered" => {
             "left segments unarchived, because Kafka does not tier the topic; set remote.storage.enable=true and \
-             remote.log.copy.disable=false on it, and flush it again"
+             remote.log.copy.disable=false on it, and flush it again. Kafka cannot tier a compacted topic, so \
+             archive that with `coldlog tier`"
         }
         "expired" => "began over a day ago, and its progress is no longer tracked; run `coldlog flush` again",
         "blind" => "cannot be finished: some brokers have no sidecar that can report",

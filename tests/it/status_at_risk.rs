@@ -145,7 +145,7 @@ async fn a_broker_without_a_heartbeat_is_named_and_no_flush_is_done_without_it()
     first.report_as_broker(&[&log], 1, &[1, 2]).await;
     let operator = archive.node();
     let status = operator.status_when("broker 2", |status| status.problems.concat().contains("broker 2")).await;
-    assert!(status.at_risk.is_none(), "{status:?}");
+    assert!(status.at_risk.is_none() && status.topics.iter().all(|topic| topic.at_risk.is_none()), "{status:?}");
     assert_mentions(&status.unknown_reasons.concat(), &["broker 2"]);
     let blind = operator.run(&["flush", "--wait"]).await.exited(1, &[]);
     assert_mentions(blind.text(), &["No report from broker 2"]);

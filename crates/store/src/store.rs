@@ -107,7 +107,8 @@ pub trait Store: fmt::Display + Send + Sync {
     fn retry_policy(&self) -> RetryPolicy;
 
     /// Lists the uploads that any process has started and not finished, including those still running. The list is
-    /// empty for a server that removes abandoned uploads by itself, or that opendal cannot ask for them.
+    /// empty for a server that removes abandoned uploads by itself, or that opendal cannot ask for them. On Swift,
+    /// it has only the uploads that have been idle for 12 hours.
     async fn list_unfinished(&self) -> Result<Vec<UnfinishedUpload>> {
         Ok(Vec::new())
     }

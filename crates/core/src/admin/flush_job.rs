@@ -37,7 +37,8 @@ pub async fn flush_job_status(archive: &Archive, control: &Control, id: &str) ->
     }
     let heartbeats = Heartbeat::read_all(archive).await?;
     let live: Vec<&Heartbeat> = heartbeats.values().flatten().filter(|heartbeat| heartbeat.is_live(now_ms)).collect();
-    for id in brokers_without_heartbeat(heartbeats.values().flatten()).unwrap_or_default() {
+    let facts = archive.admission.list_facts().await?;
+    for id in brokers_without_heartbeat(heartbeats.values().flatten(), facts.owner()).unwrap_or_default() {
         job.unreported.insert(format!("broker {id}"), "it has replicas, and no sidecar is known to serve it".into());
     }
     let mut unable_to_report = job.unreported.len();

@@ -43,7 +43,7 @@ impl TopicHolders {
         let is_relevant = |SidecarTopics { is_live, topics, .. }: &SidecarTopics| {
             *is_live || owner.is_none() || topics.cluster.is_none() || topics.cluster == owner
         };
-        let brokers_without_heartbeat = brokers_without_heartbeat(heartbeats).unwrap_or_default();
+        let brokers_without_heartbeat = brokers_without_heartbeat(heartbeats, facts.owner()).unwrap_or_default();
         Self { sidecars: sidecars.filter(is_relevant).collect(), brokers_without_heartbeat }
     }
 
@@ -95,7 +95,11 @@ impl TopicHolders {
             }
         }
         if let Some(id) = self.brokers_without_heartbeat.first() {
-            bail!(Refused, "no sidecar is known to serve broker {id}, which may have this topic. Start its sidecar");
+            bail!(
+                Refused,
+                "no sidecar is known to serve broker {id}, which may have this topic. Start its sidecar or, if the \
+                 broker is gone, reassign its partitions"
+            );
         }
         Ok(())
     }

@@ -205,21 +205,22 @@ mod tests {
         let store = on_swift("coldlog-test").await;
         let parts = || futures::stream::iter([1, 2].map(|byte| Ok(Bytes::from(vec![byte; 8 << 20]))));
         store.put_parts("data/a", Box::pin(parts())).await.unwrap();
-        assert!(store.list_unfinished().await.unwrap().is_empty());
+        assert!(store.list_unfinished_swift_uploads(i64::MAX).await.unwrap().is_empty());
         // A listing that lags can lack the object.
         let upload = crate::UnfinishedUpload { key: "data/a".into(), upload_id: None, since_ms: 0 };
         store.discard_unfinished(&upload).await.unwrap();
         assert_eq!(store.read("data/a").await.unwrap().len(), 16 << 20);
 
         store.operator.delete(&store.path("data/a")).await.unwrap();
-        let found = store.list_unfinished().await.unwrap();
+        assert!(store.list_unfinished().await.unwrap().is_empty(), "a recent upload may still complete");
+        let found = store.list_unfinished_swift_uploads(i64::MAX).await.unwrap();
         assert!(found.len() == 1 && found[0].since_ms.abs_diff(coldlog_common::runtime::now_ms()) < 3_600_000);
         store.discard_unfinished(&found[0]).await.unwrap();
-        assert!(store.list_unfinished().await.unwrap().is_empty());
+        assert!(store.list_unfinished_swift_uploads(i64::MAX).await.unwrap().is_empty());
 
         store.put_parts("data/a", Box::pin(parts())).await.unwrap();
         store.delete("data/a").await.unwrap();
-        assert!(store.list_unfinished().await.unwrap().is_empty());
+        assert!(store.list_unfinished_swift_uploads(i64::MAX).await.unwrap().is_empty());
     }
 
     #[test]

@@ -6,13 +6,13 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use coldlog_common::{
     error::{Context, Error, Kind, Result, bail},
-    runtime::with_timeout,
+    runtime::{now_ms, with_timeout},
 };
 use futures::{StreamExt, TryStreamExt, stream};
 use opendal::{ErrorKind, Metadata, Operator, Writer};
 use tokio::runtime::Handle;
 
-use super::{opendal_error, webhdfs::WebHdfsWriter};
+use super::{opendal_error, swift, webhdfs::WebHdfsWriter};
 use crate::{
     BucketReview, Chunks, Download, Filter, NameVisitor, ObjectStatus, OpendalLocation, OpendalService, RetryPolicy,
     Store, StoreFailure, UnfinishedUpload, temporary,
@@ -276,7 +276,10 @@ impl Store for OpendalStore {
                 let list_all = |directory: String| async move { self.list_all(&directory, Filter::All).await };
                 temporary::find_files(self, list_all).await
             }
-            OpendalService::Swift => self.retry_policy.retry_steps(|| self.list_unfinished_swift_uploads()).await,
+            OpendalService::Swift => {
+                let before_ms = now_ms() - swift::ABANDONED_AFTER_MS;
+                self.retry_policy.retry_steps(|| self.list_unfinished_swift_uploads(before_ms)).await
+            }
             _ => Ok(Vec::new()),
         }
     }

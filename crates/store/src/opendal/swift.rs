@@ -11,6 +11,10 @@ const SEGMENTS: &str = ".segments/";
 /// The length of what opendal appends to an object's name to name a segment: a UUID, `/` and 8 digits.
 const SEGMENT_SUFFIX_BYTES: usize = 45;
 
+/// How long the segments of an upload are left alone. Swift cannot abort an upload, so one that is still running could
+/// complete and be acknowledged while its segments are being deleted.
+pub(super) const ABANDONED_AFTER_MS: i64 = 12 * 3600 * 1000;
+
 /// Returns the path of the object that a segment belongs to.
 fn object_of(segment: &str) -> Option<&str> {
     segment.get(SEGMENTS.len()..segment.len().checked_sub(SEGMENT_SUFFIX_BYTES)?)
@@ -28,9 +32,9 @@ impl OpendalStore {
         Ok(())
     }
 
-    /// Returns the keys that have segments and no object. If a later upload did create the object, the segments of the
-    /// earlier upload are deleted with that object.
-    pub(super) async fn list_unfinished_swift_uploads(&self) -> Result<Vec<UnfinishedUpload>> {
+    /// Returns the keys that have no object, and only segments from before `before_ms`. If a later upload did create the
+    /// object, the segments of the earlier upload are deleted with that object.
+    pub(super) async fn list_unfinished_swift_uploads(&self, before_ms: i64) -> Result<Vec<UnfinishedUpload>> {
         let root = self.path("");
         let mut newest_ms = BTreeMap::<String, i64>::new();
         let mut add_segment = |found: &str, modified_ms: Option<i64>| {
@@ -44,7 +48,7 @@ impl OpendalStore {
         let mut add_object = |found: &str, _| listed.extend(found.strip_prefix(&root).map(String::from));
         self.visit_paths(&self.path("data/"), None, true, &mut add_object).await?;
         // An archive that is nested in this one's prefix has keys outside `data/`.
-        newest_ms.retain(|key, _| key.starts_with("data/") && !listed.contains(key));
+        newest_ms.retain(|key, newest| *newest < before_ms && key.starts_with("data/") && !listed.contains(key));
         Ok(newest_ms.into_iter().map(|(key, since_ms)| UnfinishedUpload { key, upload_id: None, since_ms }).collect())
     }
 

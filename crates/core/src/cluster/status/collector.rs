@@ -85,7 +85,11 @@ impl StatusCollector<'_> {
             archive: self.archive,
             now_ms: runtime::now_ms(),
             prices: self.prices,
-            missing_brokers: brokers_without_heartbeat(heartbeats.values()).filter(|_| !lacks_heartbeats),
+            missing_brokers: brokers_without_heartbeat(
+                heartbeats.values(),
+                facts.as_ref().and_then(|facts| facts.owner()),
+            )
+            .filter(|_| !lacks_heartbeats),
             heartbeats: heartbeats.into_values().collect(),
             lacks_heartbeats,
             control_state,
@@ -102,7 +106,8 @@ impl StatusCollector<'_> {
         let sidecars = snapshot.sidecars(&mut problems);
         problems.extend(snapshot.missing_brokers.iter().flatten().map(|id| {
             format!(
-                "no sidecar is known to serve broker {id}, which has replicas; check that broker's log for the cause"
+                "no sidecar is known to serve broker {id}, which has replicas; check that broker's log or, if \
+                 the broker is gone, reassign its partitions"
             )
         }));
         let pauses = snapshot.pauses(&snapshot.control_state.clone().unwrap_or_else(|| self.control.cached_state()));

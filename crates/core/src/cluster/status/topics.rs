@@ -92,14 +92,15 @@ impl ClusterSnapshot<'_> {
         if let Some(error) = reported.values().find_map(|partition| partition.upload_error) {
             problems.push(format!("uploads of {name} fail: {error}"));
         }
-        let lag = total_lag(partitions.iter().map(|partition| partition.lag)).filter(|_| !partitions.is_empty());
-        let at_risk =
-            total_at_risk(partitions.iter().map(|partition| partition.at_risk)).filter(|_| !partitions.is_empty());
+        // A broker without a heartbeat may have further partitions of any topic.
+        let is_complete = !partitions.is_empty() && self.missing_brokers.as_ref().is_none_or(Vec::is_empty);
+        let lag = total_lag(partitions.iter().map(|partition| partition.lag)).filter(|_| is_complete);
+        let at_risk = total_at_risk(partitions.iter().map(|partition| partition.at_risk)).filter(|_| is_complete);
         let worst_state =
             STATES_WORST_FIRST.into_iter().find(|state| partitions.iter().any(|partition| partition.state == *state));
         v1::TopicStatus {
             topic: name.into(),
-            state: worst_state.unwrap_or("unknown").into(),
+            state: worst_state.filter(|state| is_complete || *state != "ok").unwrap_or("unknown").into(),
             figures: Some(combine_figures(archived, lag, reports.iter().map(|report| &report.activity))),
             quota_bytes: quota,
             at_risk,
