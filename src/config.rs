@@ -19,6 +19,10 @@ use coldlog_core::{
     policy::DEFAULT_STORE,
 };
 use coldlog_format::segment::Keyring;
+use coldlog_kafka_client::{
+    BrokerSettings,
+    config::{BrokerSection, brokers},
+};
 #[cfg(feature = "mirror")]
 use coldlog_mirror::config as mirror_tables;
 use coldlog_store::{
@@ -32,6 +36,8 @@ use serde::Deserialize;
 pub struct ConfigFile {
     /// The settings that sidecars, replay endpoints, mirrors and commands share.
     pub node: Config,
+    /// The settings for connecting to brokers.
+    pub brokers: BrokerSettings,
     /// The mirror's settings.
     #[cfg(feature = "mirror")]
     pub mirror: coldlog_mirror::MirrorSettings,
@@ -57,7 +63,7 @@ struct Tables {
     catalog: Option<Section<mirror_tables::CatalogSection>>,
     warehouse: Option<Section<StoreSection>>,
     registry: Option<Section<mirror_tables::ServerSection>>,
-    brokers: Option<Section<mirror_tables::BrokerSection>>,
+    brokers: Option<Section<BrokerSection>>,
     sources: Vec<Section<mirror_tables::SourceSection>>,
     tables: Vec<Section<mirror_tables::TableSection>>,
 }
@@ -67,8 +73,8 @@ struct Tables {
 #[cfg(not(feature = "mirror"))]
 mod mirror_tables {
     pub use serde::de::{
-        IgnoredAny as BrokerSection, IgnoredAny as CatalogSection, IgnoredAny as ServerSection,
-        IgnoredAny as SourceSection, IgnoredAny as TableSection,
+        IgnoredAny as CatalogSection, IgnoredAny as ServerSection, IgnoredAny as SourceSection,
+        IgnoredAny as TableSection,
     };
 }
 
@@ -77,6 +83,7 @@ impl ConfigFile {
     pub fn with_store(store: StoreSettings) -> Self {
         Self {
             node: Config::with_store(store),
+            brokers: BrokerSettings::default(),
             #[cfg(feature = "mirror")]
             mirror: Default::default(),
         }
@@ -96,10 +103,14 @@ impl ConfigFile {
 
     fn parse(document: &Document) -> Result<Self> {
         document.parse(|tables: Tables| {
+            let node = tables.node_settings(document)?;
+            let brokers = tables.brokers.as_ref().map(|table| brokers(table, document.directory()));
+            let brokers = brokers.transpose()?.unwrap_or_default();
             Ok(Self {
-                node: tables.node_settings(document)?,
+                node,
                 #[cfg(feature = "mirror")]
-                mirror: tables.mirror_settings(document.directory())?,
+                mirror: tables.mirror_settings(document.directory(), brokers.clone())?,
+                brokers,
             })
         })
     }
@@ -130,15 +141,19 @@ impl Tables {
     }
 
     #[cfg(feature = "mirror")]
-    fn mirror_settings(&self, directory: &Path) -> Result<coldlog_mirror::MirrorSettings, Mistake> {
-        use mirror_tables::{brokers, catalog, registry, sources, table_rules};
+    fn mirror_settings(
+        &self,
+        directory: &Path,
+        brokers: BrokerSettings,
+    ) -> Result<coldlog_mirror::MirrorSettings, Mistake> {
+        use mirror_tables::{catalog, registry, sources, table_rules};
 
         let warehouse = self.warehouse.as_ref().filter(|table| !table.get_ref().is_empty());
         Ok(coldlog_mirror::MirrorSettings {
             catalog: self.catalog.as_ref().map(|table| catalog(table, directory)).transpose()?.unwrap_or_default(),
             warehouse: warehouse.map(|table| store_settings(table, directory)).transpose()?,
             registry: self.registry.as_ref().map(|table| registry(table, directory)).transpose()?.unwrap_or_default(),
-            brokers: self.brokers.as_ref().map(|table| brokers(table, directory)).transpose()?.unwrap_or_default(),
+            brokers,
             sources: sources(&self.sources, directory)?,
             tables: table_rules(&self.tables)?,
         })

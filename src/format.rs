@@ -73,6 +73,7 @@ pub fn cluster_at_risk(cluster: &v1::Cluster) -> String {
     let Some(all) = cluster.at_risk else { return format!("What would be lost with the brokers is unknown.{gaps}") };
     // Only the plugin lists the cluster's brokers, so a reader who has no plugin must be able to notice a missing one.
     let brokers = match cluster.sidecars.len() {
+        0 => "If the brokers were lost now".into(),
         1 => "If the one reporting broker were lost now".into(),
         count => format!("If the {count} reporting brokers were lost now"),
     };
@@ -85,6 +86,20 @@ pub fn cluster_at_risk(cluster: &v1::Cluster) -> String {
         _ => format!(" Of that, the archived topics have {}.", describe(archived)),
     });
     format!("{brokers}, you would lose {}.{}{gaps}", describe(all), part.unwrap_or_default())
+}
+
+/// Formats each backup process as its name, state, partitions, missed offsets and last checkpoint.
+pub fn backups(cluster: &v1::Cluster) -> impl Iterator<Item = [String; 5]> {
+    cluster.backups.iter().map(|backup| {
+        let checkpoint = backup.checkpoint_ms.map_or("-".into(), |at_ms| age(at_ms, cluster.at_ms));
+        [
+            backup.name.clone(),
+            backup.state.clone(),
+            backup.partitions.to_string(),
+            backup.missed_offsets.to_string(),
+            checkpoint,
+        ]
+    })
 }
 
 /// Formats a cost in dollars.

@@ -153,6 +153,14 @@ fn shown_segments<'a>(view: &'a IndexView, lineage: &Lineage) -> impl Iterator<I
     view.live().filter(is_of_version).filter(|entry| !lineage.is_replaced(entry))
 }
 
+fn origin(entry: &Entry) -> &'static str {
+    match entry.key {
+        key if key.is_attached() => "attached",
+        key if key.is_from_backup() => "backup",
+        _ => entry.origin.name(),
+    }
+}
+
 type StoreNames = BTreeMap<StoreId, String>;
 
 /// Returns the names of the stores that the topic uses, and warns of any that is unreachable or not configured.
@@ -177,7 +185,7 @@ fn describe_partition(number: i32, view: &IndexView, lineage: &Lineage, stores: 
             "stored_size": entry.stored_size,
             "store": stores.get(&entry.store),
             "max_timestamp": entry.max_timestamp,
-            "origin": entry.origin.name(),
+            "origin": origin(entry),
             "first_epoch": entry.first_epoch,
             "last_epoch": entry.key.last_epoch,
         })
@@ -202,7 +210,7 @@ fn partition_rows(number: i32, view: &IndexView, lineage: &Lineage, stores: &Sto
         let store = stores.get(&entry.store).cloned().unwrap_or_else(|| format!("unknown ({})", entry.store));
         (
             entry.key.offsets(),
-            [size, newest, epochs, entry.origin.name().into(), store, ByteSize(entry.stored_size).to_string()],
+            [size, newest, epochs, origin(entry).into(), store, ByteSize(entry.stored_size).to_string()],
         )
     });
     let gaps = lineage.gaps().map(|gap| (gap, ["", "GAP: not archived", "", "", "", ""].map(String::from)));

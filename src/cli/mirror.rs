@@ -198,7 +198,7 @@ impl TableFlags {
 pub(super) async fn open_node(config: &coldlog_core::config::Config) -> Result<Arc<Node>> {
     let mut with_small_cache = config.clone();
     with_small_cache.cache.memory = config.cache.memory.min(MAX_CACHE_BYTES);
-    let node = Arc::new(open_existing(&with_small_cache).await?);
+    let node = Arc::new(open_existing(&with_small_cache).await?.with_bundles());
     node.reconfigure(config.clone(), false).await?;
     node.control.refresh().await?;
     Ok(node)

@@ -1,5 +1,6 @@
 //! The command line. Results go to standard output; progress and errors go to standard error.
 
+mod backup;
 mod bound;
 mod cat;
 #[cfg(feature = "mirror")]
@@ -27,6 +28,7 @@ mod replay;
 #[cfg(feature = "mirror")]
 mod reprocess;
 mod restore;
+mod restore_cluster;
 mod rewrite;
 mod select;
 mod serve;
@@ -71,6 +73,12 @@ enum Command {
     /// Serve the archive to Kafka consumers as a read-only endpoint, without a broker
     #[command(after_help = "Example:\n  coldlog replay --store s3://logs/prod --listen 127.0.0.1:9192")]
     Replay(replay::Replay),
+    /// Keep the archive within seconds of a cluster: its records, topic settings, group offsets, ACLs and quotas
+    #[command(after_help = "Example:\n  coldlog backup --brokers kafka-1:9092 --store s3://logs/prod")]
+    Backup(backup::Backup),
+    /// Restore topics, group offsets, settings, ACLs and quotas into a running cluster, at the same offsets
+    #[command(after_help = "Example:\n  coldlog restore-cluster --brokers new-1:9092 --store s3://logs/prod --yes")]
+    RestoreCluster(restore_cluster::RestoreCluster),
     /// Copy topics into Iceberg tables, writing each record exactly once
     #[cfg(feature = "mirror")]
     #[command(
@@ -124,7 +132,7 @@ enum Command {
     /// Show the progress of a flush; the exit status is 0 once the flush is complete
     #[command(after_help = "Example:\n  coldlog job 0000000012-9f3a01bc --wait")]
     Job(flush::Job),
-    /// Remove a retired sidecar or mirror from `status`, so that flushes no longer wait for it
+    /// Remove a retired sidecar, mirror or backup from `status`, so that flushes no longer wait for it
     #[command(after_help = "Example:\n  coldlog forget kafka-3")]
     Forget(status::Forget),
     /// Show the policy that applies to each topic and why, or override it at run time
@@ -145,7 +153,7 @@ enum Command {
     /// List the objects that crashes and failed deletes left behind, and delete them with --apply
     #[command(after_help = "Example:\n  coldlog gc --grace 48h --apply")]
     Gc(gc::Gc),
-    /// Delete old records from the segments that `tier` or the Tiering API uploaded
+    /// Delete old records from the segments that `backup`, `tier` or the Tiering API uploaded
     #[command(after_help = "Example:\n  coldlog trim orders --before 2026-01-01T00:00:00Z --yes")]
     Trim(trim::Trim),
     /// Download a topic into partition directories that a broker can start from
@@ -177,6 +185,7 @@ pub fn main() -> ExitCode {
         Command::Serve(_) | Command::Replay(_) => "warn,coldlog=info",
         #[cfg(feature = "mirror")]
         Command::Mirror(mirror) if !mirror.once => "warn,coldlog=info",
+        Command::Backup(backup) if !backup.once => "warn,coldlog=info",
         _ => "error,coldlog=warn",
     };
     logs::start(cli.common.log_format, default_level);
@@ -216,6 +225,8 @@ fn run(Cli { common, command }: Cli) -> Result<CommandOutcome> {
             Command::Compare(compare) => compare.run(&common, &file).await,
             #[cfg(feature = "mirror")]
             Command::Orphans(orphans) => orphans.run(&common, &file).await,
+            Command::Backup(backup) => backup.run(&common, &file).await,
+            Command::RestoreCluster(restore) => restore.run(&common, &file).await,
             Command::Tier(tier) => tier.run(&common, config).await,
             Command::Ls(ls) => ls.run(&common, config).await,
             Command::Cat(cat) => cat.run(config).await,

@@ -73,7 +73,7 @@ impl Replay {
         let data_dir = DataDir::lock(&common.data_dir)?;
         let options =
             ServerOptions { name: advertise.to_string(), cache_dir: data_dir.cache_dir(), expected_archive: None };
-        let node = Arc::new(Node::open(config, Some(options)).await?);
+        let node = Arc::new(Node::open(config, Some(options)).await?.with_bundles());
         let archive_id = node.archive.stores.check_marker().await.map_err(as_misconfiguration)?;
         let group_store = self
             .open_group_store(&node.metrics.requests)

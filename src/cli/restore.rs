@@ -1,6 +1,6 @@
 //! The `coldlog restore` command, which downloads a topic into partition directories that a broker can start from.
 
-use std::{path::PathBuf, pin::pin};
+use std::{path::PathBuf, pin::pin, sync::Arc};
 
 use bytesize::ByteSize;
 use clap::Args;
@@ -8,15 +8,16 @@ use coldlog_common::error::{Context, Result, bail};
 use coldlog_core::{
     config::Config,
     maintenance::restore::{Restored, cursors, restore},
-    read::Selection,
+    read::{Reader, Selection},
 };
 use coldlog_format::kafka::{PartitionId, Topic, Uuid};
-use futures::StreamExt;
+use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 
 use super::{
     CommandOutcome, GlobalOptions, output,
     select::{self, Select},
+    topic::PARALLEL_PARTITIONS,
 };
 
 #[derive(Args)]
@@ -34,6 +35,9 @@ pub struct Restore {
     /// Name of the newly created topic; requires --new-topic-id [default: the archived topic's name]
     #[arg(long, value_name = "NAME", value_parser = Topic::new, requires = "new_topic_id")]
     new_name: Option<Topic>,
+    /// Restore a topic that has transactions, although the partitions of a transaction may end on both sides of it
+    #[arg(long)]
+    allow_split_transactions: bool,
 }
 
 impl Restore {
@@ -44,6 +48,10 @@ impl Restore {
         }
         for selection in &selections {
             self.check_target(selection)?;
+        }
+        if !self.allow_split_transactions {
+            let checks = stream::iter(&selections).map(|selection| check_splits_no_transaction(&reader, selection));
+            checks.buffered(PARALLEL_PARTITIONS).try_collect::<()>().await?;
         }
         let mut verdict = select::report_gaps(&selections);
         let bar = select::progress_bar(&selections);
@@ -130,4 +138,18 @@ impl Restore {
             "cut_short": restored.is_cut_short,
         })
     }
+}
+
+/// Fails if the selection ends among transactions, since each partition ends at a moment of its own.
+async fn check_splits_no_transaction(reader: &Arc<Reader>, selection: &Selection) -> Result<()> {
+    let Selection { partition, lineage, offsets } = selection;
+    if reader.ends_with_transactions(partition, &lineage.until(offsets.end)).await.context(&partition.id)? {
+        bail!(
+            Refused,
+            "{} has transactions, and this command may restore one on some of its partitions only. To accept that, add \
+             --allow-split-transactions. If `coldlog backup` ran, `coldlog restore-cluster` splits none",
+            partition.id
+        );
+    }
+    Ok(())
 }

@@ -116,7 +116,13 @@ fn print_summary(
     changed_text: &str,
     skipped_text: &str,
 ) -> Result<CommandOutcome> {
-    let RewriteSummary { changed, skipped, failed, not_encrypted, kept } = *summary;
+    let RewriteSummary { changed, skipped, failed, not_encrypted, kept, bundled } = *summary;
+    if bundled > 0 {
+        output::print_note(format_args!(
+            "error: {bundled} segments are still in the backup's bundles, and were not {changed_text}; keep their old \
+             store and key, and run this command again after the backup's next fold"
+        ));
+    }
     if kept > 0 {
         output::print_note(format_args!(
             "error: {kept} deleted segments are still kept, and were not {changed_text}; keep their old store and key \
@@ -128,5 +134,9 @@ fn print_summary(
     } else {
         output::print(format_args!("Segments: {changed} {changed_text}, {skipped} {skipped_text}, {failed} failed"))?;
     }
-    Ok(if failed + not_encrypted + kept == 0 { CommandOutcome::Success } else { CommandOutcome::ProblemsFound })
+    Ok(if failed + not_encrypted + kept + bundled == 0 {
+        CommandOutcome::Success
+    } else {
+        CommandOutcome::ProblemsFound
+    })
 }

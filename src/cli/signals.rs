@@ -3,7 +3,7 @@
 use coldlog_common::error::Result;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// The signals of a server: `serve`, `replay` or `mirror`.
+/// The signals of a server: `serve`, `replay`, `mirror` or `backup`.
 pub struct ServerSignals {
     pub shutdown: ShutdownSignals,
     /// SIGHUP, which requests a reload of the configuration file.
@@ -43,7 +43,6 @@ impl ShutdownSignals {
     }
 
     /// Returns a token that is cancelled by the next SIGTERM or SIGINT.
-    #[cfg(feature = "mirror")]
     pub fn into_token(mut self) -> tokio_util::sync::CancellationToken {
         let token = tokio_util::sync::CancellationToken::new();
         let cancelled_by_signal = token.clone();

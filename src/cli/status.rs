@@ -18,7 +18,7 @@ pub struct Status {
 
 #[derive(Args)]
 pub struct Forget {
-    /// The name of the stopped sidecar or mirror, as `coldlog status` shows it
+    /// The name of the stopped sidecar, mirror or backup, as `coldlog status` shows it
     #[arg(value_name = "NAME")]
     name: String,
 }
@@ -88,6 +88,10 @@ fn describe(cluster: &v1::Cluster, with_partitions: bool) -> String {
     }
     if with_partitions {
         parts.extend(cluster.topics.iter().map(partition_table));
+    }
+    if !cluster.backups.is_empty() {
+        let columns = ["BACKUP", "STATE", ">PARTITIONS", ">MISSED OFFSETS", ">LAST CHECKPOINT"];
+        parts.push(output::table(columns, format::backups(cluster)));
     }
     if !cluster.mirrors.is_empty() {
         let columns = ["MIRROR", "TABLE", "STATE", ">LAG OFFSETS", ">LAG TIME", ">LAST COMMIT"];

@@ -29,7 +29,12 @@ pub struct HistoryFlags {
 
 impl HistoryFlags {
     pub fn visibility(self) -> Visibility {
-        Visibility { deleted: self.include_deleted, log_version: self.log_version, leader_epoch: self.leader_epoch }
+        Visibility {
+            bundled: true,
+            deleted: self.include_deleted,
+            log_version: self.log_version,
+            leader_epoch: self.leader_epoch,
+        }
     }
 
     /// Prints a note if the requested log version does not exist, or if a flag could show replaced records.

@@ -42,7 +42,7 @@ pub struct Verify {
 
 impl Verify {
     pub async fn run(self, common: &GlobalOptions, config: &Config) -> Result<CommandOutcome> {
-        let node = open_existing(config).await?;
+        let node = open_existing(config).await?.with_bundles();
         // The overrides are needed because one of them may be the only setting that encrypts a topic. Without --repair,
         // the check continues even if they cannot be read.
         match node.control.refresh().await {
@@ -86,7 +86,9 @@ impl Verify {
         let mut segments = 0;
         let mut repaired = 0;
         let mut problems = Vec::new();
-        let mut failed = false;
+        let bundles = node.archive.objects.bundles.list().await?;
+        bundles.damaged.values().for_each(|error| bar.suspend(|| output::print_error(error)));
+        let mut failed = !bundles.damaged.is_empty();
         let mut checks = stream::iter(&partitions).map(check).buffered(PARALLEL_PARTITIONS);
         while let Some((added, verified)) = checks.next().await {
             bar.inc(1);

@@ -33,6 +33,8 @@ const REQUIRED_ROLES: &[(&str, Role)] = &[
     ("/coldlog.v1.Segments/Delete", Role::Broker),
     ("/coldlog.v1.Segments/DeleteAll", Role::Broker),
     ("/coldlog.v1.Segments/Report", Role::Broker),
+    ("/coldlog.v1.Segments/PollRestore", Role::Broker),
+    ("/coldlog.v1.Segments/ReadRestoredLog", Role::Broker),
     ("/coldlog.v1.Tiering/Fetch", Role::Read),
     ("/coldlog.v1.Tiering/OffsetForTime", Role::Read),
     ("/coldlog.v1.Tiering/GetProgress", Role::Read),

@@ -6,7 +6,11 @@ use coldlog_api::v1;
 use coldlog_common::error::{Context, Result};
 use coldlog_core::index::{ReplicaIndex, SegmentMatch, SegmentsByEpoch};
 use coldlog_format::kafka::{LeaderEpoch, Offset};
-use futures::{Stream, StreamExt, future::ready, stream};
+use futures::{
+    Stream, StreamExt,
+    future::{ready, try_join_all},
+    stream,
+};
 use tokio::time::Instant;
 
 use super::{
@@ -18,16 +22,17 @@ const CONCURRENT_LOADS: usize = 64;
 const SEGMENTS_PER_MESSAGE: usize = 1000;
 
 impl Services {
-    fn replica(&self, replica: Option<v1::Replica>) -> Result<ReplicaIndex> {
+    async fn replica(&self, replica: Option<v1::Replica>) -> Result<ReplicaIndex> {
         let v1::Replica { partition, max_age_ms, assignment_id } = required("replica", replica)?;
         let since = Instant::now().checked_sub(Duration::from_millis(max_age_ms));
-        Ok(ReplicaIndex::new(self.partition(partition)?, since, assignment_id))
+        let partition = self.partition(partition)?;
+        self.monitor.restores.await_attachment(&self.node, self.monitor.broker.known_cluster(), &partition).await?;
+        Ok(ReplicaIndex::new(partition, since, assignment_id))
     }
 
     /// Loads the index of each replica's partition. It tries all of them, and returns the first error.
     pub(super) async fn load_replicas(&self, replicas: Vec<v1::Replica>) -> Result<()> {
-        let replicas: Vec<ReplicaIndex> =
-            replicas.into_iter().map(|replica| self.replica(Some(replica))).collect::<Result<_>>()?;
+        let replicas = try_join_all(replicas.into_iter().map(|replica| self.replica(Some(replica)))).await?;
         // The first poll of the change notifications invalidates all earlier listings, so wait for it before listing.
         if let Some(first) = replicas.first() {
             self.node.notifications.last_change(&first.partition.id).await;
@@ -45,12 +50,12 @@ impl Services {
         let epoch = LeaderEpoch(epoch);
         let offset = Offset(offset);
         let started = Instant::now();
-        let replica = self.replica(replica)?;
+        let replica = self.replica(replica).await?;
         let find = |table: Arc<SegmentsByEpoch>| {
             let found = if with_aborts { table.find_with_aborts(epoch, offset) } else { table.find(epoch, offset) };
             let found = found.context(&replica.partition.id)?;
             if let Some(found) = found.as_ref().filter(|_| will_read) {
-                self.node.cache.prepare_seek(&replica.partition.id, found.entry, offset, u64::MAX);
+                self.node.cache.prepare_seek(&replica.partition, found.entry, offset, u64::MAX);
             }
             Ok(v1::FindSegmentResponse {
                 found: found.map(|found| stored_segment(&replica, &table, found)),
@@ -70,14 +75,19 @@ impl Services {
     }
 
     pub(super) async fn highest_offset(&self, request: v1::GetHighestOffsetRequest) -> Result<Option<Offset>> {
-        Ok(self.replica(request.replica)?.current(&self.node.notifications).await?.highest(LeaderEpoch(request.epoch)))
+        Ok(self
+            .replica(request.replica)
+            .await?
+            .current(&self.node.notifications)
+            .await?
+            .highest(LeaderEpoch(request.epoch)))
     }
 
     pub(super) async fn list(
         &self,
         request: v1::ListSegmentsRequest,
     ) -> Result<impl Stream<Item = v1::ListSegmentsResponse> + use<>> {
-        let replica = self.replica(request.replica)?;
+        let replica = self.replica(request.replica).await?;
         let table = replica.current(&self.node.notifications).await?;
         let messages = (0..table.count()).step_by(SEGMENTS_PER_MESSAGE).map(move |first| {
             let found = table.list(first..first + SEGMENTS_PER_MESSAGE, request.epoch.map(LeaderEpoch));

@@ -6,6 +6,7 @@ mod authorization;
 mod listen;
 mod lookups;
 mod memory_socket;
+mod restores;
 mod segments;
 mod tiering;
 mod translate;

@@ -9,11 +9,12 @@ use coldlog_api::{
 };
 use coldlog_common::{
     error::{Context, Result, bail},
-    runtime::blocking,
+    runtime::{blocking, now_ms},
     shared_memory::Location,
 };
 use coldlog_core::{
     cache::{BlockSource, Delivery, SharedBlock},
+    cluster::Membership,
     index::{BrokerState, Partition},
     maintenance,
     read::SegmentChunk,
@@ -120,6 +121,7 @@ fn read_response(piece: SegmentChunk) -> v1::ReadResponse {
 impl Segments for Services {
     type ReadStream = BoxStream<'static, Result<v1::ReadResponse, Status>>;
     type ReadIndexStream = BoxStream<'static, Result<v1::ReadIndexResponse, Status>>;
+    type ReadRestoredLogStream = BoxStream<'static, Result<v1::ReadRestoredLogResponse, Status>>;
     type ListSegmentsStream = BoxStream<'static, Result<v1::ListSegmentsResponse, Status>>;
 
     async fn copy(&self, request: Request<Streaming<v1::CopyRequest>>) -> Reply<v1::CopyResponse> {
@@ -160,8 +162,7 @@ impl Segments for Services {
             let request = request.into_inner();
             let kind = request.kind();
             let RequestedSegment { partition, key, .. } = self.segment(request.segment)?;
-            let log = self.node.reader.open(&partition, &key).await?;
-            let files = &log.meta().indexes;
+            let files = self.node.reader.index_files(&partition, &key).await?;
             let file = match kind {
                 IndexKind::Offset => &files.offset,
                 IndexKind::Time => &files.time,
@@ -225,10 +226,27 @@ impl Segments for Services {
             let topics = topics.into_iter().map(tiering).collect::<Result<_>>()?;
             let replicas = blocking(move || replicas.into_iter().map(state).collect()).await?;
             self.monitor.broker.set_plugin_report(cluster, replicas, topics);
-            if let Some(v1::Membership { broker_id, brokers_with_replicas }) = membership {
-                self.monitor.broker.set_membership(broker_id, brokers_with_replicas.into_iter().collect());
+            if let Some(v1::Membership { broker_id, brokers_with_replicas, has_metadata_manager }) = membership {
+                let brokers_with_replicas = brokers_with_replicas.into_iter().collect();
+                let membership = Membership { at_ms: now_ms(), broker_id, brokers_with_replicas, has_metadata_manager };
+                self.monitor.broker.set_membership(membership);
             }
             Ok(v1::ReportResponse::default())
+        })
+        .await
+    }
+
+    async fn poll_restore(&self, request: Request<v1::PollRestoreRequest>) -> Reply<v1::PollRestoreResponse> {
+        respond(async { self.restore_work(translate::cluster(&request)?, request.into_inner()).await }).await
+    }
+
+    async fn read_restored_log(
+        &self,
+        request: Request<v1::ReadRestoredLogRequest>,
+    ) -> Reply<Self::ReadRestoredLogStream> {
+        respond(async {
+            let chunks = self.restored_log(translate::cluster(&request)?, request.into_inner()).await?;
+            Ok(chunks.map(|chunk| chunk.map_err(to_status)).boxed())
         })
         .await
     }

@@ -40,6 +40,7 @@ pub fn render(cluster: &v1::Cluster, sidecar: &str) -> Markup {
                 (topics(cluster))
                 (sidecars(cluster))
                 (stores(cluster))
+                @if !cluster.backups.is_empty() { (backups(cluster)) }
                 @if !cluster.mirrors.is_empty() { (mirrors(cluster)) }
                 @for reason in &cluster.unknown_reasons { p.quiet.reason { (reason) } }
             }
@@ -69,7 +70,7 @@ fn summarize(cluster: &v1::Cluster) -> Summary {
         summary("behind", format!("{} over 5 min behind", plural(overdue, "partition")))
     } else if count("unknown") > 0 {
         summary("unknown", format!("lag unknown for {}", plural(count("unknown"), "partition")))
-    } else if count("ok") + count("behind") == 0 {
+    } else if count("ok") + count("behind") + count("backed-up") == 0 {
         summary("unknown", "no topic is being archived".into())
     } else {
         summary("ok", "uploads are keeping up".into())
@@ -178,6 +179,27 @@ fn stores(cluster: &v1::Cluster) -> Markup {
                         }
                         (last_error(store.figures.as_ref(), cluster.at_ms))
                     }
+                }
+            }
+        }
+    }
+}
+
+fn backups(cluster: &v1::Cluster) -> Markup {
+    html! {
+        section {
+            h2 { "Backups" }
+            table {
+                thead { tr {
+                    @for heading in ["Backup", "State"] { th { (heading) } }
+                    @for heading in ["Partitions", "Missed offsets", "Last checkpoint"] { th.number { (heading) } }
+                } }
+                @for [name, backup_state, figures @ ..] in format::backups(cluster) {
+                    tbody { tr {
+                        th { (name) }
+                        td { (state(&backup_state)) }
+                        @for figure in &figures { (number(figure)) }
+                    } }
                 }
             }
         }

@@ -38,8 +38,8 @@ async fn a_second_cluster_is_refused_until_it_takes_over_and_the_archive_stays_w
     let intruder = in_cluster(&archive, "second-cluster");
     let before = archive.contents().await;
     let words = ["first-cluster", "second-cluster", "init --take-over"];
-    assert_serve_is_refused(&intruder, &words).await;
     write_partition(&intruder.log_dir(), &second, &[0, 10]);
+    assert_serve_is_refused(&intruder, &words).await;
     intruder.tier(&[]).await.exited(2, &words);
     let doctor = intruder.run(&["doctor", "--log-dir", intruder.log_dir().to_str().unwrap()]).await.exited(1, &[]);
     assert_mentions(doctor.text(), &words);
@@ -47,8 +47,15 @@ async fn a_second_cluster_is_refused_until_it_takes_over_and_the_archive_stays_w
 
     intruder.run(&["init", "--take-over"]).await.exited(0, &["first-cluster"]);
     intruder.serve().await.copy(&second.segment(0..10)).await.unwrap();
-    assert_serve_is_refused(&in_cluster(&archive, "third-cluster"), &["second-cluster", "third-cluster"]).await;
+    // A sidecar whose broker has no topics keeps running, because `restore-cluster` may need it.
+    let third = in_cluster(&archive, "third-cluster").serve().await;
+    assert_fails(
+        third.copy(&second.segment(0..10)).await,
+        Code::FailedPrecondition,
+        &["second-cluster", "third-cluster"],
+    );
     let former = owner.stop().await;
+    write_partition(&former.log_dir(), &first, &[0, 10]);
     assert_serve_is_refused(&former, &["second-cluster has taken the archive over", "another archive"]).await;
     former.run(&["gc", "--grace", "0s", "--apply"]).await.succeeded();
     let old = former.run(&["cat", "orders", "--topic-id", &topic_id_text(&first.partition)]).await.succeeded();

@@ -12,6 +12,7 @@ use crate::support::{
     node::Node,
 };
 
+const ALLOW_SPLIT: &str = "--allow-split-transactions";
 const NEW_ID: &str = "-AAAAAAAAAAAAAAAAAAAAA";
 
 async fn archived(log: &Log, rolls: &[&[i64]]) -> (Archive, Node) {
@@ -56,7 +57,10 @@ async fn a_restore_with_the_old_topic_id_equals_the_brokers_log() {
     let mut log = Log::with_records("orders", 100);
     log.elect().transact(7, 9).abort(7).append(90);
     let (_archive, node) = archived(&log, &[&[0, 100], &[50, 200]]).await;
-    node.run(&["restore", "orders", "--into", "out"]).await.exited(0, &["--new-topic-id"]);
+    node.run(&["restore", "orders", "--into", "out"]).await.exited(1, &["orders-0 has transactions", ALLOW_SPLIT]);
+    assert!(!node.root().join("out").exists());
+    node.run(&["restore", "orders", "--into", "earlier", "--to", "50"]).await.succeeded();
+    node.run(&["restore", "orders", "--into", "out", ALLOW_SPLIT]).await.exited(0, &["--new-topic-id"]);
 
     let dir = node.root().join("out/orders-0");
     assert_eq!(segments(&dir).0, [0, 100]);
@@ -69,12 +73,14 @@ async fn a_restore_with_the_old_topic_id_equals_the_brokers_log() {
 async fn a_restore_with_the_old_topic_id_ends_before_any_open_transaction() {
     let log = overlapping_transactions();
     let (_archive, node) = archived(&log, &[&[0, 41, log.end]]).await;
-    node.run(&["restore", "orders", "--into", "out"]).await.exited(1, &["stops at offset 10"]);
+    node.run(&["restore", "orders", "--into", "out", ALLOW_SPLIT]).await.exited(1, &["stops at offset 10"]);
 
     let dir = node.root().join("out/orders-0");
     assert_eq!(segments(&dir), (vec![0], log.bytes(0..10).to_vec()));
     assert_eq!(fs::read_to_string(dir.join("leader-epoch-checkpoint")).unwrap(), "0\n1\n0 0\n");
-    node.run(&["restore", "orders", "--into", "none", "--from", "10"]).await.exited(1, &["stops at offset 10"]);
+    node.run(&["restore", "orders", "--into", "none", "--from", "10", ALLOW_SPLIT])
+        .await
+        .exited(1, &["stops at offset 10"]);
     assert_eq!(segments(&node.root().join("none/orders-0")), (vec![10], vec![]));
 }
 
@@ -83,7 +89,7 @@ async fn a_restore_with_a_new_topic_id_has_every_record_whose_outcome_is_known()
     let log = overlapping_transactions();
     let (_archive, node) = archived(&log, &[&[0, 41, log.end]]).await;
     for (into, range, status) in [("all", &[][..], 1), ("part", &["--from", "20", "--to", "41"], 0)] {
-        let restore = [&["restore", "orders", "--into", into, "--new-topic-id", NEW_ID], range].concat();
+        let restore = [&["restore", "orders", "--into", into, "--new-topic-id", NEW_ID, ALLOW_SPLIT], range].concat();
         node.run(&restore).await.exited(status, &[]);
         let dir = node.root().join(into).join("orders-0");
         let expected = node.run(&[&["cat", "orders"], range].concat()).await.json_lines();

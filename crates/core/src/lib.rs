@@ -9,8 +9,11 @@
 
 pub mod admin;
 pub mod auth;
+pub mod backup;
 pub mod cache;
 pub mod cluster;
+pub mod cluster_restore;
+mod compressed_json;
 pub mod config;
 pub mod control;
 pub mod gauges;

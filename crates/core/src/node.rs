@@ -73,10 +73,10 @@ impl Node {
         let (name, cache_dir) = server.map(|server| (server.name, server.cache_dir)).unzip();
         let notifications = archive.notifications.clone();
         let control = Control::new(archive.clone(), config.control, name);
-        let cache = Cache::open(archive.clone(), &config.cache, cache_dir, control.clone(), metrics.clone()).await;
+        let cache = Cache::open(&config.cache, cache_dir, control.clone(), metrics.clone()).await;
         Self {
             index: Arc::new(Index::new(archive.clone())),
-            reader: Reader::new(archive.clone(), cache.clone()),
+            reader: Reader::new(cache.clone()),
             uploader: Uploader::new(archive.clone(), control.clone(), config.upload.clone(), metrics.clone()),
             control,
             archive,
@@ -86,6 +86,11 @@ impl Node {
             config_error: Mutex::default(),
             config: Mutex::new(Arc::new(config.clone())),
         }
+    }
+
+    /// Makes the node see the records in a backup's bundles too. Such a node is meant for reading.
+    pub fn with_bundles(self) -> Self {
+        Self { index: Arc::new(Index::with_bundles(self.archive.clone())), ..self }
     }
 
     /// Returns the current configuration.
@@ -173,6 +178,7 @@ impl Node {
             facts.check(&new, None)?;
         }
         self.archive.setup.replace(new);
+        self.archive.reopen_others().await;
         self.control.replace_settings(config.control);
         *self.config.lock() = Arc::new(config);
         Ok(())
@@ -209,7 +215,8 @@ async fn build_setup(
     for (name, settings) in &config.other_stores {
         others.push(open_store(name, settings, requests, reuse(name, settings)).await?);
     }
-    Ok(ArchiveSetup { default, others, keys: config.keys.clone(), policies: config.policies.clone() })
+    let default_settings = Some(config.default_store.clone());
+    Ok(ArchiveSetup { default, default_settings, others, keys: config.keys.clone(), policies: config.policies.clone() })
 }
 
 async fn open_store(

@@ -40,13 +40,13 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_IDLE_CONNECTIONS: usize = 32;
 // Kafka 3.1 added these versions of Metadata and Fetch, which are the first with topic ids.
 const METADATA_VERSION: i16 = 12;
-const FETCH_VERSION: i16 = 13;
-const LIST_OFFSETS_VERSION: i16 = 5;
-const READ_COMMITTED: i8 = 1;
+pub(crate) const FETCH_VERSION: i16 = 13;
+pub(crate) const LIST_OFFSETS_VERSION: i16 = 5;
+pub(crate) const READ_COMMITTED: i8 = 1;
 /// The ListOffsets timestamp that requests the log start offset.
-const EARLIEST: i64 = -2;
+pub(crate) const EARLIEST: i64 = -2;
 /// The ListOffsets timestamp that requests the end offset, which is the last stable offset under `read_committed`.
-const LATEST: i64 = -1;
+pub(crate) const LATEST: i64 = -1;
 const MAX_CACHED_EPOCH_ENDS: u64 = 100_000;
 
 /// A client for one Kafka cluster.
@@ -120,17 +120,20 @@ pub struct LivePartition {
 }
 
 /// Converts a Kafka error code to an error.
-fn check_error_code(code: i16) -> Result<()> {
+pub(crate) fn check_error_code(code: i16) -> Result<()> {
     match ResponseError::try_from_code(code) {
         None => Ok(()),
         Some(ResponseError::TopicAuthorizationFailed) => {
             bail!(Denied, "the brokers do not allow this user to read the topic")
         }
+        Some(error @ (ResponseError::ClusterAuthorizationFailed | ResponseError::GroupAuthorizationFailed)) => {
+            bail!(Denied, "the broker answered {error}")
+        }
         Some(error) => bail!(Unavailable, "the broker answered {error}"),
     }
 }
 
-fn topic_name(topic: &Topic) -> TopicName {
+pub(crate) fn topic_name(topic: &Topic) -> TopicName {
     TopicName(topic.to_string().into())
 }
 
@@ -152,7 +155,7 @@ impl KafkaClient {
     }
 
     /// Sends a request to one broker, on an idle connection if there is one.
-    async fn call<R: Request>(&self, broker: &HostPort, request: &R, version: i16) -> Result<R::Response> {
+    pub(crate) async fn call<R: Request>(&self, broker: &HostPort, request: &R, version: i16) -> Result<R::Response> {
         self.call_within(broker, request, version, usize::MAX).await
     }
 
@@ -188,7 +191,7 @@ impl KafkaClient {
     }
 
     /// Requests the metadata of one topic, or of all topics, from the first broker that answers.
-    async fn metadata(&self, topic: Option<&Topic>) -> Result<MetadataResponse> {
+    pub(crate) async fn metadata(&self, topic: Option<&Topic>) -> Result<MetadataResponse> {
         let topics = topic.map(|topic| vec![MetadataRequestTopic::default().with_name(Some(topic_name(topic)))]);
         let request = MetadataRequest::default().with_topics(topics).with_allow_auto_topic_creation(false);
         let mut failure = Error::new(Kind::Config, "no broker is configured");
@@ -425,7 +428,7 @@ impl KafkaClient {
 }
 
 /// Returns each broker's advertised address by its node id.
-fn addresses(reply: &MetadataResponse) -> HashMap<i32, HostPort> {
+pub(crate) fn addresses(reply: &MetadataResponse) -> HashMap<i32, HostPort> {
     let address = |host: &str, port: i32| Some(HostPort { host: host.into(), port: port.try_into().ok()? });
     reply.brokers.iter().filter_map(|broker| Some((broker.node_id.0, address(&broker.host, broker.port)?))).collect()
 }

@@ -109,7 +109,8 @@ impl Connection {
         {
             bail!(
                 Refused,
-                "the broker does not support version {version} of Kafka API {}; coldlog needs Kafka 3.1 or later",
+                "the broker does not support version {version} of Kafka API {}; coldlog needs Kafka 3.1 or later, \
+                 and the address of a broker and not of a controller",
                 R::KEY
             );
         }

@@ -97,7 +97,7 @@ impl SeenLog {
         let facts = view.facts();
         Self {
             listed_at,
-            newest_segment: view.copies().last().map(|copy| copy.key),
+            newest_segment: view.copies().iter().rfind(|copy| !copy.is_bundled()).map(|copy| copy.key),
             trims: facts.trims().to_vec(),
             kafka_starts: facts.kafka_starts().to_vec(),
             history: facts.history().clone(),
@@ -152,7 +152,9 @@ impl Watcher {
         if let Some(watch) = self.state.lock().watches.get_mut(&scope) {
             watch.unfinished = None;
         }
-        view
+        // A backup announces none of its bundles, because one listing shows them for all partitions.
+        view?;
+        partition.view_with_new_bundles().await
     }
 
     /// Makes the first poll of the notifications, after which every earlier listing counts as outdated.

@@ -31,6 +31,7 @@ mod open;
 #[cfg(feature = "opendal")]
 mod opendal;
 mod parts;
+mod read_only;
 #[cfg(feature = "rest")]
 pub mod rest;
 mod retry;
@@ -49,6 +50,7 @@ pub use failure::StoreFailure;
 pub use logging::{is_safe_to_log, route_library_logs};
 pub use open::open;
 pub use parts::{put_stream, split_into_parts};
+pub use read_only::ReadOnlyStore;
 pub use retry::{Backoff, RetryPolicy, rerun_shared_work_if_throttled, wait_out_throttling};
 pub use settings::{
     AzureAccount, AzureLocation, HdfsSettings, Location, OpendalLocation, OpendalService, S3Settings,

@@ -114,7 +114,7 @@ async fn check_topic(node: &Node, name: &Topic) -> Result<(usize, Option<Error>)
     let topics = node.index.topics_named(name).await?;
     for (partition, view) in topics.iter().flat_map(|topic| &topic.partitions) {
         let mut first_and_last: BTreeMap<_, [&Entry; 2]> = BTreeMap::new();
-        view.live().for_each(|entry| first_and_last.entry(entry.store).or_insert([entry; 2])[1] = entry);
+        view.own_segments().for_each(|entry| first_and_last.entry(entry.store).or_insert([entry; 2])[1] = entry);
         sample.extend(first_and_last.into_values().flatten().map(|entry| (&partition.id, entry)));
     }
     sample.dedup();

@@ -151,7 +151,11 @@ impl Client {
 
     /// Calls `Report` as the broker with this id, which has these logs, in a cluster of these brokers.
     pub async fn report_as_broker(&self, logs: &[&Log], broker_id: i32, brokers: &[i32]) {
-        let membership = Some(coldlog::v1::Membership { broker_id, brokers_with_replicas: brokers.into() });
+        let membership = Some(coldlog::v1::Membership {
+            broker_id,
+            brokers_with_replicas: brokers.into(),
+            has_metadata_manager: true,
+        });
         self.report_with(logs, ReportRequest { membership, ..ReportRequest::default() }).await;
     }
 

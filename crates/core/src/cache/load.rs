@@ -10,8 +10,8 @@ use coldlog_common::{
     runtime::blocking,
 };
 use coldlog_format::{
-    kafka::{PartitionId, batch::crc32c},
-    segment::{BlockBuffer, Entry, StoredMeta, layout},
+    kafka::batch::crc32c,
+    segment::{BlockBuffer, Entry, StoredMeta},
 };
 use coldlog_store::{Chunks, Store};
 use futures::TryStreamExt;
@@ -21,6 +21,7 @@ use super::{
     BlockClaim, Cache, CachedSegment,
     memory::{Block, Claim, Value},
 };
+use crate::index::Partition;
 
 /// The reason for a load.
 #[derive(Clone, Copy, PartialEq)]
@@ -38,20 +39,26 @@ pub(super) type ClaimQueue = VecDeque<BlockClaim>;
 
 impl Cache {
     /// Loads and decrypts a segment's `.meta`, and completes the claim with the result.
-    pub(super) async fn load_segment(&self, partition: &PartitionId, entry: Entry, claim: Claim) {
+    pub(super) async fn load_segment(
+        &self,
+        Partition { id: partition, archive, .. }: &Partition,
+        entry: Entry,
+        claim: Claim,
+    ) {
         let key = claim.key;
         let load = async {
             let on_disk = match &self.disk {
                 Some(disk) => disk.read(key, move |bytes| StoredMeta::decode_for(&entry, &bytes)).await,
                 None => None,
             };
-            let name = layout::meta(partition, &entry);
+            let objects = archive.objects.locate(partition, &entry).await?;
+            let name = &objects.meta_key;
             let (envelope, downloaded) = match on_disk {
                 Some(envelope) => (envelope, None),
                 None => {
-                    let store = self.archive.stores.get(entry.store).await?;
+                    let store = archive.stores.get(entry.store).await?;
                     let _slot = self.acquire_on_demand_slot(&*store).await?;
-                    let bytes = self.hedgers.of(entry.store).send(|| store.read(&name)).await?;
+                    let bytes = self.hedgers.of(entry.store).send(|| objects.read_meta(&*store)).await?;
                     self.metrics.downloaded_bytes.inc_by(bytes.len() as u64);
                     self.control.download_limiter.charge(
                         partition,
@@ -61,11 +68,16 @@ impl Cache {
                     (StoredMeta::decode_for(&entry, &bytes).context(format_args!("{store}/{name}"))?, Some(bytes))
                 }
             };
-            let meta = envelope.unpack(partition, &self.archive.setup.current().keys);
+            let meta = envelope.unpack(partition, &archive.setup.current().keys);
             let meta = meta.context(format_args!("{partition} from offset {}", entry.key.start))?;
-            let log_key = layout::log(partition, &entry.key, entry.attempt);
             Ok((
-                CachedSegment { meta, transactions_before: Default::default(), partition: partition.clone(), log_key },
+                CachedSegment {
+                    meta,
+                    transactions_before: Default::default(),
+                    partition: partition.clone(),
+                    archive: archive.clone(),
+                    objects,
+                },
                 downloaded,
             ))
         };
@@ -127,7 +139,7 @@ impl Cache {
         queue: &mut ClaimQueue,
         load_kind: LoadKind,
     ) -> Result<()> {
-        let store = self.archive.stores.get(segment.meta.entry.store).await?;
+        let store = segment.archive.stores.get(segment.meta.entry.store).await?;
         let _slot = match load_kind {
             LoadKind::OnDemand => Some(self.acquire_on_demand_slot(&*store).await?),
             LoadKind::ReadAhead | LoadKind::LongScan => None,
@@ -151,19 +163,20 @@ impl Cache {
         else {
             return Ok(());
         };
-        let CachedSegment { meta, log_key, .. } = &**segment;
+        let CachedSegment { meta, objects, .. } = &**segment;
+        let log_key = &objects.log_key;
+        let range_of = |blocks| objects.log_range(meta.stored_range(blocks));
         let retry_policy = store.retry_policy();
         let url = format!("{store}/{log_key}");
         let hedger = self.hedgers.of(meta.entry.store);
-        let download =
-            retry_policy.once(hedger.send(|| store.get(log_key, Some(meta.stored_range(first..last + 1))))).await;
+        let download = retry_policy.once(hedger.send(|| store.get(log_key, Some(range_of(first..last + 1))))).await;
         let download =
             download.map_err(|error| if error.kind == Kind::TimedOut { error.context(&url) } else { error })?;
         let mut body = Body::new(download.body);
         for block in first..=last {
-            if meta.stored_range(block..block + 1).end > download.object_size {
+            if range_of(block..block + 1).end > download.object_size {
                 let actual = download.object_size;
-                let expected = meta.entry.stored_size;
+                let expected = objects.log_position + meta.entry.stored_size;
                 bail!(DataLoss, "{url} is truncated: it has {actual} bytes, and should have {expected}");
             }
             let stored = retry_policy.once(body.take(meta.stored_length(block))).await.context(&url)?;

@@ -33,7 +33,12 @@ pub use self::{
     load::LoadKind,
     sharing::{BlockSource, Delivery, SharedBlock},
 };
-use crate::{control::Control, index::Archive, metrics::Metrics, rate_limit::RateLimits};
+use crate::{
+    control::Control,
+    index::{Archive, Partition, SegmentObjects},
+    metrics::Metrics,
+    rate_limit::RateLimits,
+};
 
 /// The limit on concurrent downloads that readers wait for. Read-ahead has separate slots, so it cannot block them.
 const MAX_ON_DEMAND_DOWNLOADS: usize = 128;
@@ -59,7 +64,8 @@ pub struct CachedSegment {
     /// is cached from the last scan.
     pub transactions_before: Mutex<Option<TransactionsBefore>>,
     partition: PartitionId,
-    log_key: String,
+    archive: Arc<Archive>,
+    objects: SegmentObjects,
 }
 
 /// The transaction markers in the first part of a segment.
@@ -95,7 +101,6 @@ struct ReadAheadPlan {
 
 /// The cache of segment blocks and `.meta` objects, which downloads them on a miss.
 pub struct Cache {
-    archive: Arc<Archive>,
     memory: Arc<MemoryCache>,
     disk: Option<DiskCache>,
     /// The reason why the disk cache could not be opened.
@@ -112,7 +117,6 @@ pub struct Cache {
 impl Cache {
     /// Opens the cache. It has no disk cache if `directory` is `None` or cannot be used.
     pub async fn open(
-        archive: Arc<Archive>,
         settings: &CacheSettings,
         directory: Option<PathBuf>,
         control: Arc<Control>,
@@ -134,7 +138,6 @@ impl Cache {
             }
         }
         Arc::new(Self {
-            archive,
             memory: Arc::new(MemoryCache::new(settings.memory)),
             disk,
             open_error,
@@ -176,7 +179,7 @@ impl Cache {
     }
 
     /// Returns a segment copy with its `.meta`, which is loaded on a miss.
-    pub async fn segment(self: &Arc<Self>, partition: &PartitionId, entry: &Entry) -> Result<Arc<CachedSegment>> {
+    pub async fn segment(self: &Arc<Self>, partition: &Arc<Partition>, entry: &Entry) -> Result<Arc<CachedSegment>> {
         let load = |claim: Claim| {
             let cache = self.clone();
             let partition = partition.clone();
@@ -208,13 +211,13 @@ impl Cache {
     /// Starts to load blocks in the background. Returns false, and loads nothing, if too many such loads are running.
     pub fn read_ahead(
         self: &Arc<Self>,
-        partition: &PartitionId,
+        partition: &Arc<Partition>,
         entry: Entry,
         blocks: Range<u32>,
         load_kind: LoadKind,
     ) -> bool {
         let has_topic_limit =
-            RateLimits { sidecar: 0, ..self.control.download_limits(&partition.topic) } != RateLimits::NONE;
+            RateLimits { sidecar: 0, ..self.control.download_limits(&partition.id.topic) } != RateLimits::NONE;
         let slots = if has_topic_limit { &self.rate_limited_read_ahead_slots } else { &self.read_ahead_slots };
         let Ok(slot) = slots.clone().try_acquire_owned() else { return false };
         // Claim the blocks now if the `.meta` is cached, before a reader requests them one at a time.

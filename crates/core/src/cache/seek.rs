@@ -8,8 +8,8 @@ use std::{ops::Range, sync::Arc};
 use bytes::Bytes;
 use coldlog_common::error::Result;
 use coldlog_format::{
-    kafka::{Offset, PartitionId},
-    segment::{BLOCK_BYTES, Entry, layout},
+    kafka::Offset,
+    segment::{BLOCK_BYTES, Entry},
 };
 
 use super::{
@@ -17,7 +17,7 @@ use super::{
     key::Key,
     load::{Body, LoadKind, decode},
 };
-use crate::rate_limit::RateLimits;
+use crate::{index::Partition, rate_limit::RateLimits};
 
 /// The allowance on each side of the estimate, since a read starts at the beginning of a batch and ends inside one.
 const MARGIN_BYTES: u64 = 64 << 10;
@@ -28,12 +28,17 @@ impl Cache {
     /// Starts the downloads that a read of `bytes` from `offset` probably needs, unless the `.meta` is already cached.
     ///
     /// Each block has its own request, because a single connection to a store is slow.
-    pub fn prepare_seek(self: &Arc<Self>, partition: &PartitionId, entry: &Entry, offset: Offset, bytes: u64) {
+    pub fn prepare_seek(self: &Arc<Self>, partition: &Arc<Partition>, entry: &Entry, offset: Offset, bytes: u64) {
+        if entry.key.is_attached() {
+            let Some((source, key)) = partition.attached_source(&entry.key) else { return };
+            let Some(entry) = source.cached_view().get(&key).copied() else { return };
+            return self.prepare_seek(&source, &entry, offset, bytes);
+        }
         let meta = Key::meta(entry);
         // Under a rate limit, a wrong estimate would delay the blocks that readers wait for.
         if self.memory.contains_or_is_loading(&meta)
             || self.disk_with(&meta).is_some()
-            || self.control.download_limits(&partition.topic) != RateLimits::NONE
+            || self.control.download_limits(&partition.id.topic) != RateLimits::NONE
         {
             return;
         }
@@ -50,7 +55,7 @@ impl Cache {
 
     async fn load_with_meta(
         self: Arc<Self>,
-        partition: PartitionId,
+        partition: Arc<Partition>,
         entry: Entry,
         claim: BlockClaim,
         range: Range<u64>,
@@ -70,13 +75,14 @@ impl Cache {
         self.load_blocks(segment, vec![claim], LoadKind::OnDemand).await;
     }
 
-    async fn download_range(&self, partition: &PartitionId, entry: &Entry, range: Range<u64>) -> Result<Bytes> {
-        let store = self.archive.stores.get(entry.store).await?;
+    async fn download_range(&self, partition: &Arc<Partition>, entry: &Entry, range: Range<u64>) -> Result<Bytes> {
+        let store = partition.archive.stores.get(entry.store).await?;
         let _slot = self.acquire_on_demand_slot(&*store).await?;
-        let name = layout::log(partition, &entry.key, entry.attempt);
+        let objects = partition.archive.objects.locate(&partition.id, entry).await?;
+        let range = objects.log_range(range);
         let download = async {
             let hedger = self.hedgers.of(entry.store);
-            let mut body = Body::new(hedger.send(|| store.get(&name, Some(range.clone()))).await?.body);
+            let mut body = Body::new(hedger.send(|| store.get(&objects.log_key, Some(range.clone()))).await?.body);
             let stored = body.take((range.end - range.start) as usize).await?;
             self.metrics.downloaded_bytes.inc_by(stored.len() as u64);
             body.finish().await?;

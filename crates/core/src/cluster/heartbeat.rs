@@ -336,7 +336,7 @@ mod tests {
                 "unarchived_from": 15, "unarchived_bytes": 16, "at_risk": null, "is_untiered": true, "is_held_back": true
             }],
             "held": {"cluster": "i", "ids": ["j"], "complete_at_ms": 17}, "disks": [],
-            "membership": {"at_ms": 27, "broker_id": 28, "brokers_with_replicas": [29]},
+            "membership": {"at_ms": 27, "broker_id": 28, "brokers_with_replicas": [29], "has_metadata_manager": true},
             "jobs": {"k": {
                 "has_skipped_untiered": true,
                 "since_ms": 18, "left": [{"name": NAME, "from": 19, "until": 20, "bytes": 21, "is_settled": true}]

@@ -16,6 +16,9 @@ pub struct Membership {
     pub broker_id: i32,
     /// The ids of the brokers to which Kafka has assigned a replica, whether or not they are running.
     pub brokers_with_replicas: BTreeSet<i32>,
+    /// True if the broker uses coldlog's metadata manager, and can therefore serve attached history.
+    #[serde(default)]
+    pub has_metadata_manager: bool,
 }
 
 /// Returns the ids of the brokers of the archive's owner that have replicas and no heartbeat, or `None` if no plugin
@@ -47,7 +50,12 @@ mod tests {
     use super::*;
 
     fn heartbeat(broker_id: i32, at_ms: i64, brokers: &[i32]) -> Heartbeat {
-        let membership = Membership { at_ms, broker_id, brokers_with_replicas: brokers.iter().copied().collect() };
+        let membership = Membership {
+            at_ms,
+            broker_id,
+            brokers_with_replicas: brokers.iter().copied().collect(),
+            has_metadata_manager: false,
+        };
         Heartbeat { membership: Some(membership), ..Heartbeat::default() }
     }
 

@@ -3,6 +3,7 @@
 //! Processes never talk to each other. Each one keeps overwriting one object in the default store: a sidecar's
 //! [`Heartbeat`] or a mirror's report. Any process with access to the store can read them all.
 
+mod backup_report;
 mod heartbeat;
 pub mod holders;
 mod membership;
@@ -14,6 +15,7 @@ pub(crate) use self::heartbeat::{
     BrokerTopics, FailingUpload, FlushProgress, TrafficSample, UnflushedRange, all_sidecars_support_pruning,
 };
 pub use self::{
+    backup_report::{BackedUpPartition, BackupReport},
     heartbeat::{Heartbeat, MAX_TRAFFIC_SAMPLES, PartitionName, PartitionReport, StoreReport, TopicReport},
     membership::{Membership, brokers_without_heartbeat},
     mirror_report::MirrorReport,

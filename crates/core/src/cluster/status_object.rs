@@ -2,7 +2,7 @@
 //!
 //! Sidecars' heartbeats and mirrors' reports both work this way. Unlike archived data, they are overwritten in place.
 
-use std::{collections::BTreeMap, io::Read};
+use std::collections::BTreeMap;
 
 use async_trait::async_trait;
 use coldlog_common::{
@@ -14,9 +14,8 @@ use coldlog_store::Filter;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::index::Archive;
+use crate::{compressed_json, index::Archive};
 
-const MAX_DECOMPRESSED_BYTES: u64 = 256 << 20;
 const PARALLEL_READS: usize = 16;
 
 /// A JSON object in the default store that is named after a process, and that the process keeps overwriting.
@@ -35,9 +34,9 @@ pub trait StatusObject: Serialize + DeserializeOwned + Send + 'static {
     /// Replaces the process's stored object with this one.
     async fn write(self, archive: &Archive) -> Result<()> {
         let key = key::<Self>(self.process_name());
-        let encode = move || {
-            let json = serde_json::to_vec(&self).map_err(|error| Error::new(Kind::Invalid, error))?;
-            Ok(if Self::IS_COMPRESSED { zstd::encode_all(&json[..], 1)? } else { json })
+        let encode = move || match Self::IS_COMPRESSED {
+            true => compressed_json::encode(&self),
+            false => serde_json::to_vec(&self).map_err(|error| Error::new(Kind::Invalid, error)),
         };
         // The marker is checked first, because nothing may be written to a location that no longer has the archive's
         // marker.
@@ -53,24 +52,25 @@ pub trait StatusObject: Serialize + DeserializeOwned + Send + 'static {
             Err(error) if error.kind == Kind::NotFound => return Ok(None),
             bytes => bytes?,
         };
-        let decode = move || {
-            let mut decompressed = Vec::new();
-            if Self::IS_COMPRESSED {
-                zstd::Decoder::new(&bytes[..])?.take(MAX_DECOMPRESSED_BYTES).read_to_end(&mut decompressed)?;
-            }
-            let json = if Self::IS_COMPRESSED { &decompressed[..] } else { &bytes[..] };
-            serde_json::from_slice(json).map_err(|error| Error::new(Kind::DataLoss, error))
+        let decode = move || match Self::IS_COMPRESSED {
+            true => compressed_json::decode(&bytes),
+            false => serde_json::from_slice(&bytes).map_err(|error| Error::new(Kind::DataLoss, error)),
         };
         Ok(Some(blocking(decode).await.context(format_args!("cannot read {store}/{key}"))))
     }
 
-    /// Reads every process's object, by name. A damaged object gives an error for its name only.
-    async fn read_all(archive: &Archive) -> Result<BTreeMap<String, Result<Self>>> {
+    /// Lists the processes that have an object.
+    async fn names(archive: &Archive) -> Result<Vec<String>> {
         let objects = archive.stores.default_store().list(Self::PREFIX, Filter::All).await?;
-        let names: Vec<String> = objects
+        Ok(objects
             .iter()
             .filter_map(|object| parse_process_name(object.strip_suffix(suffix::<Self>())?).ok())
-            .collect();
+            .collect())
+    }
+
+    /// Reads every process's object, by name. A damaged object gives an error for its name only.
+    async fn read_all(archive: &Archive) -> Result<BTreeMap<String, Result<Self>>> {
+        let names = Self::names(archive).await?;
         let read = |name: String| async move {
             Result::<_>::Ok(Self::read(archive, &name).await?.map(|object| (name, object)))
         };

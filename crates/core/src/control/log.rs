@@ -12,7 +12,7 @@ use coldlog_common::{
     runtime,
 };
 use coldlog_format::{
-    kafka::{Offset, PartitionId, Topic},
+    kafka::{Offset, PartitionId, Topic, Uuid},
     segment::layout::CONTROL_COMMANDS,
 };
 use coldlog_store::Filter;
@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{ControlCommand, ControlState, command};
-use crate::{index::Archive, policy::TransferRates, rate_limit::RateLimiter};
+use crate::{cluster_restore, index::Archive, policy::TransferRates, rate_limit::RateLimiter};
 
 const PARALLEL_READS: usize = 32;
 /// After this many control intervals, the cached state is too old for an upload or a delete.
@@ -52,6 +52,8 @@ pub struct Control {
     pub(super) flush_end_offsets: Mutex<BTreeMap<PartitionId, Offset>>,
     settings: Mutex<ControlSettings>,
     cached: Mutex<CachedState>,
+    /// The restore requests that the last listing showed as open, or `None` before the first listing.
+    open_restores: Mutex<Option<Vec<Uuid>>>,
 }
 
 #[derive(Clone, Default)]
@@ -72,6 +74,7 @@ impl Control {
             flush_end_offsets: Mutex::default(),
             settings: Mutex::new(settings),
             cached: Mutex::default(),
+            open_restores: Mutex::default(),
         })
     }
 
@@ -126,7 +129,16 @@ impl Control {
     pub(super) async fn list_command_ids(&self) -> Result<BTreeSet<String>> {
         let names = self.archive.stores.default_store().list(CONTROL_COMMANDS, Filter::All).await;
         let names = names.context("cannot list the control commands")?;
+        *self.open_restores.lock() = Some(names.iter().filter_map(|name| cluster_restore::marked_id(name)).collect());
         Ok(names.into_iter().filter(|name| command::sequence_number(name).is_some()).collect())
+    }
+
+    /// Returns the ids of the open restore requests as of the last poll. It lists them only if no poll has yet.
+    pub(crate) async fn open_restores(&self) -> Result<Vec<Uuid>> {
+        if self.open_restores.lock().is_none() {
+            self.list_command_ids().await?;
+        }
+        Ok(self.open_restores.lock().clone().unwrap_or_default())
     }
 
     /// Reads the given commands, and skips any that were pruned after they were listed.

@@ -18,7 +18,7 @@ use coldlog_common::{
 };
 use coldlog_format::{
     kafka::ClusterId,
-    segment::{ArchiveFact, layout},
+    segment::{ArchiveFact, Keyring, layout},
 };
 use coldlog_store::Filter;
 use parking_lot::Mutex;
@@ -76,6 +76,12 @@ impl ArchiveFacts {
             .any(|fact| matches!(*fact, ArchiveFact::Takeover { number, at_ms } if number == next && is_open(at_ms)))
     }
 
+    /// Returns true if data was ever encrypted under a key that is not among these.
+    pub fn has_key_besides(&self, keys: &Keyring) -> bool {
+        let is_configured = |recorded: &String| keys.0.values().any(|key| key.fingerprint() == *recorded);
+        self.0.iter().any(|fact| matches!(fact, ArchiveFact::Key { fingerprint, .. } if !is_configured(fingerprint)))
+    }
+
     fn fingerprints(&self, key_name: &str) -> Vec<&str> {
         let wanted = ArchiveFact::key_name_digest(key_name);
         let fingerprints = self.0.iter().filter_map(|fact| match fact {
@@ -110,7 +116,8 @@ impl ArchiveFacts {
             bail!(
                 Refused,
                 "the archive belongs to Kafka cluster {owner}, so cluster {cluster} may not write to it. Use a \
-                 separate archive for this cluster or, if it replaces the owner, run `coldlog init --take-over`"
+                 separate archive for this cluster or, if it replaces the owner, run `coldlog restore-cluster` or \
+                 `coldlog init --take-over`"
             );
         }
         Ok(Some(ArchiveFact::Owner {

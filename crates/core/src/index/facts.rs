@@ -67,7 +67,10 @@ impl PartitionFacts {
                     let recorded = epochs.entry(epoch).or_insert(RecordedEpoch { start, previous });
                     recorded.previous = recorded.previous.or(previous.filter(|_| recorded.start == start));
                 }
-                PartitionFact::KafkaCleaned(_) | PartitionFact::RecordTimes { .. } | PartitionFact::Version { .. } => {}
+                PartitionFact::KafkaCleaned(_)
+                | PartitionFact::RecordTimes { .. }
+                | PartitionFact::Attached
+                | PartitionFact::Version { .. } => {}
             }
         }
         self.trims = without_superseded(trims);
@@ -166,6 +169,14 @@ impl PartitionFacts {
         match self.facts.range(bound(0)..=bound(i64::MAX)).next_back() {
             Some(PartitionFact::RecordTimes { max_timestamp, .. }) => Some(*max_timestamp),
             _ => None,
+        }
+    }
+
+    /// Returns the highest number of any log version, even a partial one.
+    pub fn last_version_number(&self) -> u32 {
+        match self.facts.last() {
+            Some(PartitionFact::Version { version, .. }) => version.number,
+            _ => 0,
         }
     }
 

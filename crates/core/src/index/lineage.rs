@@ -169,6 +169,7 @@ impl Lineage {
         let expired_until = end_of_expired(view, &history).filter(|_| view.plugin_segments().next().is_none());
         let deleted_until = kafka_start.max(expired_until);
         let cleaned_log = CleanedLog::choose(&mut candidates, view, deleted_until, visibility);
+        drop_covered_bundles(&mut candidates);
         let spans = select_spans(&candidates);
         let follows_gap = |position: &usize| spans[position - 1].offsets.end < spans[*position].offsets.start;
         let mut lineage = Self {
@@ -201,6 +202,21 @@ impl Lineage {
         let log_start = self.trimmed_until.max(kafka_start).unwrap_or(Offset::ZERO);
         let lost = view.lost_entries.first().map(|entry| entry.key.start.max(log_start));
         [Some(first), recorded, lost].into_iter().flatten().min()
+    }
+
+    /// Returns the part of the lineage below `end`, which must be a batch boundary.
+    pub fn until(&self, end: Offset) -> Self {
+        let kept = self.spans.iter().take_while(|span| span.offsets.start < end);
+        let spans: Vec<Span> =
+            kept.map(|span| Span { offsets: span.offsets.start..span.offsets.end.min(end), ..*span }).collect();
+        Self {
+            after_gaps: self.after_gaps.iter().copied().filter(|position| *position < spans.len()).collect(),
+            spans,
+            history: self.history.before(end),
+            markerless: MarkerlessSpans::default(),
+            start: self.start.map(|start| start.min(end)),
+            ..*self
+        }
     }
 
     /// Returns true if the segment belongs to this log version but is replaced by the plugin's copies of a cleaned log.
@@ -318,6 +334,25 @@ where
         }
     }
     Ok(history)
+}
+
+/// Drops the bundled candidates whose offsets other segments cover. Their data may be deleted already, since a delayed
+/// request can write a manifest again after its fold. The candidates are sorted by their start.
+fn drop_covered_bundles(candidates: &mut Vec<Span>) {
+    if candidates.iter().all(|span| !span.entry.is_bundled()) {
+        return;
+    }
+    let mut covered: Vec<Range<Offset>> = Vec::new();
+    for Span { offsets, .. } in candidates.iter().filter(|span| !span.entry.is_bundled()) {
+        match covered.last_mut().filter(|last| offsets.start <= last.end) {
+            Some(last) => last.end = last.end.max(offsets.end),
+            None => covered.push(offsets.clone()),
+        }
+    }
+    candidates.retain(|Span { offsets, entry }| {
+        let found = covered.get(covered.partition_point(|range| range.end < offsets.end));
+        !entry.is_bundled() || found.is_none_or(|range| range.start > offsets.start)
+    });
 }
 
 /// Chooses, at each offset, the candidate that reaches furthest. The candidates must be sorted by their start.

@@ -6,7 +6,9 @@
 
 mod admission;
 mod archive;
+mod attachment;
 mod broker_state;
+mod bundles;
 mod by_epoch;
 mod catalog;
 mod cleaned_log;
@@ -29,7 +31,9 @@ use std::{collections::BTreeMap, sync::Arc};
 
 pub use admission::{ArchiveFacts, TAKEOVER_WINDOW, WriterAdmission};
 pub use archive::Archive;
+pub use attachment::{AttachedHistory, Attachment};
 pub use broker_state::BrokerState;
+pub use bundles::{BundleListing, Bundles};
 pub use by_epoch::{SegmentMatch, SegmentsByEpoch};
 pub use catalog::ArchivedTopic;
 use coldlog_format::{
@@ -41,7 +45,7 @@ pub use inventory::{DataObject, Inventory};
 pub use lineage::{Lineage, SegmentEpochs, Span};
 use markerless::MarkerlessSpans;
 pub use notifications::{ChangeNotifier, ChangeScope};
-pub use objects::StoredObjects;
+pub use objects::{SegmentObjects, StoredObjects};
 use parking_lot::Mutex;
 pub use partition::Partition;
 pub use refusal::WriteRefusal;
@@ -61,9 +65,11 @@ pub struct Index {
     partitions: Mutex<BTreeMap<PartitionId, Arc<Partition>>>,
 }
 
-/// Options that make a reader see deleted or replaced records. The default shows only the current records.
+/// Options that make a reader see bundled, deleted or replaced records. The default shows the index's current records.
 #[derive(Clone, Copy, Default)]
 pub struct Visibility {
+    /// True to include the segments in a backup's bundles, which the index does not have yet.
+    pub bundled: bool,
     /// True to ignore tombstones and log starts, which exposes the data that `keep_deleted` retains.
     pub deleted: bool,
     /// The last log version to show. Later versions are ignored.
@@ -100,6 +106,11 @@ impl Index {
     /// Creates an index that shows the current records.
     pub fn new(archive: Arc<Archive>) -> Self {
         Self::with_visibility(archive, Visibility::default())
+    }
+
+    /// Creates an index that also shows the segments in a backup's bundles. It is meant for readers.
+    pub fn with_bundles(archive: Arc<Archive>) -> Self {
+        Self::with_visibility(archive, Visibility { bundled: true, ..Visibility::default() })
     }
 
     /// Creates an index with the given visibility. It may hide names, so it must not be used for writing.

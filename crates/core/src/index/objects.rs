@@ -1,6 +1,6 @@
 //! Reads and lists the objects of segments and partitions directly in the stores, bypassing every cache.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use coldlog_common::{
@@ -10,21 +10,49 @@ use coldlog_common::{
 use coldlog_format::{
     kafka::{PartitionId, Topic, Uuid},
     segment::{
-        Entry, IndexName, StoreId, StoredMeta, layout,
+        BundleId, Entry, IndexName, StoreId, StoredMeta, layout,
         layout::{DataName, Tree},
     },
 };
 use coldlog_store::{Filter, Store};
 use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
 
-use super::{DataObject, IndexView, Inventory, LiveSetup, NamedStore, Stores, stores::UNUSED_STORE_TIMEOUT};
+use super::{Bundles, DataObject, IndexView, Inventory, LiveSetup, NamedStore, Stores, stores::UNUSED_STORE_TIMEOUT};
 
 const PARALLEL_TOPICS: usize = 32;
 
 /// Uncached access to the objects of an archive's segments and partitions.
 pub struct StoredObjects {
+    /// The bundles, whose manifests are cached.
+    pub bundles: Arc<Bundles>,
     setup: Arc<LiveSetup>,
     stores: Arc<Stores>,
+}
+
+/// The places of a segment copy's `.log` and `.meta` in its store.
+pub struct SegmentObjects {
+    /// The key of the object that has the `.log`.
+    pub log_key: String,
+    /// The position of the `.log` in that object.
+    pub log_position: u64,
+    /// The key of the object that has the `.meta`.
+    pub meta_key: String,
+    meta_range: Option<Range<u64>>,
+}
+
+impl SegmentObjects {
+    /// Converts a range of the `.log` to a range of its object.
+    pub fn log_range(&self, range: Range<u64>) -> Range<u64> {
+        self.log_position + range.start..self.log_position + range.end
+    }
+
+    /// Downloads the `.meta`.
+    pub async fn read_meta(&self, store: &dyn Store) -> Result<Bytes> {
+        match &self.meta_range {
+            Some(range) => store.read_range(&self.meta_key, range.clone()).await,
+            None => store.read(&self.meta_key).await,
+        }
+    }
 }
 
 /// The names under a partition's data prefix in one store.
@@ -35,14 +63,33 @@ pub(super) struct DataListing {
 
 impl StoredObjects {
     pub(super) fn new(setup: Arc<LiveSetup>, stores: Arc<Stores>) -> Self {
-        Self { setup, stores }
+        Self { bundles: Bundles::new(stores.clone()), setup, stores }
+    }
+
+    /// Returns where a segment copy is stored. Fails with `NotFound` if its bundle is no longer listed.
+    pub async fn locate(&self, partition: &PartitionId, entry: &Entry) -> Result<SegmentObjects> {
+        if !entry.is_bundled() {
+            let log_key = layout::log(partition, &entry.key, entry.attempt);
+            let meta_key = layout::meta(partition, entry);
+            return Ok(SegmentObjects { log_key, log_position: 0, meta_key, meta_range: None });
+        }
+        let id = BundleId::of(entry);
+        let key = layout::bundle_data(id);
+        let listing = self.bundles.listed_since(None).await?;
+        let mut segments = listing.bundles.get(&id).into_iter().flat_map(|bundle| bundle.segments_of(partition));
+        let Some(segment) = segments.find(|segment| segment.entry() == *entry) else {
+            bail!(NotFound, "the bundle {id} no longer exists");
+        };
+        let log_position = segment.range().start;
+        Ok(SegmentObjects { log_key: key.clone(), log_position, meta_key: key, meta_range: Some(segment.meta_range()) })
     }
 
     /// Downloads and decodes the `.meta` object of a segment copy, without decrypting it.
     pub async fn envelope(&self, partition: &PartitionId, entry: &Entry) -> Result<StoredMeta> {
         let store = self.stores.get(entry.store).await?;
-        let key = layout::meta(partition, entry);
-        StoredMeta::decode_for(entry, &store.read(&key).await?).context(format_args!("{store}/{key}"))
+        let objects = self.locate(partition, entry).await?;
+        let bytes = objects.read_meta(&*store).await?;
+        StoredMeta::decode_for(entry, &bytes).context(format_args!("{store}/{}", objects.meta_key))
     }
 
     /// Returns the same as [`Self::envelope`], or `None` if the `.meta` object is missing or damaged.

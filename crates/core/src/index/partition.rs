@@ -22,14 +22,14 @@ use coldlog_common::{
 };
 use coldlog_format::{
     kafka::{LeaderEpoch, Offset, PartitionId, epochs::Epochs},
-    segment::{Entry, IndexName, LogStart, Origin, PartitionFact, SegmentKey, StoreId, layout::Tree},
+    segment::{BundleId, Entry, IndexName, LogStart, Origin, PartitionFact, SegmentKey, StoreId, layout::Tree},
 };
 use coldlog_store::Filter;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
-    Archive, IndexView, Visibility, WriteRefusal, lost_entries,
+    Archive, AttachedHistory, BundleListing, IndexView, Visibility, WriteRefusal, lost_entries,
     replica::{Assignment, CachedByEpoch},
     stores::UNUSED_STORE_TIMEOUT,
 };
@@ -41,6 +41,9 @@ const FULL_LISTING_INTERVAL: Duration = Duration::from_secs(24 * 3600);
 /// The minimum time between full listings for callers that keep requesting something that does not exist.
 const MIN_CONFIRM_INTERVAL: Duration = Duration::from_millis(100);
 
+/// The age at which a listing of the bundles is no longer shared between partitions.
+const MAX_BUNDLES_AGE: Duration = Duration::from_secs(2);
+
 /// The most copies of a segment whose `.meta` is tried, if the segment keeps being moved during the read.
 const MAX_MOVES_FOLLOWED: usize = 3;
 
@@ -48,7 +51,9 @@ const MAX_MOVES_FOLLOWED: usize = 3;
 pub struct Partition {
     /// The partition's topic, topic id and number.
     pub id: PartitionId,
-    archive: Arc<Archive>,
+    /// The archive that has the partition.
+    pub archive: Arc<Archive>,
+    pub(super) attached: tokio::sync::OnceCell<AttachedHistory>,
     visibility: Visibility,
     state: Mutex<ListingState>,
     /// The lock that a running listing holds.
@@ -75,6 +80,8 @@ struct ListingState {
     /// The first offset of the index at the last search for lost entries, if that search found none. The search is not
     /// repeated until the first offset changes.
     checked_below: Option<Offset>,
+    /// The time of the listing of the bundles whose segments were last added to the view.
+    bundles_listed: Option<Instant>,
 }
 
 struct ListingFailure {
@@ -115,6 +122,7 @@ impl Partition {
         Self {
             id,
             archive,
+            attached: Default::default(),
             visibility,
             state: Mutex::default(),
             listing_lock: Arc::default(),
@@ -375,7 +383,7 @@ impl Partition {
         }
         let partition = self.clone();
         runtime::detached(async move {
-            let listed = partition.refresh(kind).await;
+            let listed = partition.refresh(kind, since).await;
             let mut state = partition.state.lock();
             state.added_during_listing = None;
             state.failure = listed.clone().err().map(|error| ListingFailure { at: Instant::now(), error });
@@ -386,13 +394,52 @@ impl Partition {
     }
 
     /// Lists the partition and updates the cached view. A tail listing becomes a full one if it could miss names.
-    async fn refresh(&self, kind: ListingKind) -> Result<()> {
-        let began = Instant::now();
+    async fn refresh(&self, kind: ListingKind, since: Option<Instant>) -> Result<()> {
+        if !self.visibility.bundled {
+            return self.refresh_with(kind, None).await;
+        }
+        let bundles = &self.archive.objects.bundles;
+        let since = since.max(Instant::now().checked_sub(MAX_BUNDLES_AGE));
+        let listing = match bundles.cached().is_some_and(|listing| listing.has_backup) {
+            true => bundles.listed_since(since).await?,
+            // Most archives have no backup, and should not wait for two listings in a row.
+            false => match tokio::try_join!(bundles.listed_since(since), self.refresh_with(kind, None))?.0 {
+                listing if listing.has_backup => listing,
+                _ => return Ok(()),
+            },
+        };
+        self.refresh_with(kind, Some(&listing)).await
+    }
+
+    /// Adds the segments of new bundles to the view without listing the index, and returns the view.
+    pub async fn view_with_new_bundles(&self) -> Result<Arc<IndexView>> {
+        if self.visibility.bundled {
+            let listing =
+                self.archive.objects.bundles.listed_since(Instant::now().checked_sub(MAX_BUNDLES_AGE)).await?;
+            let mut state = self.state.lock();
+            if state.bundles_listed.replace(listing.began) != Some(listing.began) {
+                state.add_names(self.bundled_names(&listing).collect());
+            }
+        }
+        Ok(self.cached_view())
+    }
+
+    fn bundled_names(&self, listing: &BundleListing) -> impl Iterator<Item = IndexName> {
+        listing.entries_of(&self.id).filter_map(|entry| self.visibility.apply(IndexName::Live(entry)))
+    }
+
+    /// Lists the index. `bundles` is a listing that has already finished.
+    async fn refresh_with(&self, kind: ListingKind, bundles: Option<&BundleListing>) -> Result<()> {
+        let began = bundles.map_or_else(Instant::now, |listing| listing.began);
+        let is_folded = |entry: &Entry| {
+            entry.is_bundled() && bundles.is_none_or(|listing| !listing.bundles.contains_key(&BundleId::of(entry)))
+        };
         let tail_after = {
             let mut state = self.state.lock();
             state.added_during_listing = Some(Vec::new());
             let recent = state.last_full.is_some_and(|full| began - full < FULL_LISTING_INTERVAL);
-            (kind == ListingKind::Tail && recent && state.view.name_count() > NAMES_PER_PAGE)
+            let is_tail_enough = kind == ListingKind::Tail && recent && state.view.name_count() > NAMES_PER_PAGE;
+            (is_tail_enough && !(self.visibility.bundled && state.view.copies().iter().any(is_folded)))
                 .then(|| state.tail_after_name.clone())
         };
         let mut names = match &tail_after {
@@ -412,7 +459,8 @@ impl Partition {
             names = self.list_in_full().await?;
         }
         let newest = names.iter().filter_map(tail_position).max();
-        let full_view = if is_tail { None } else { Some(self.with_lost_entries(std::mem::take(&mut names)).await?) };
+        names.extend(bundles.into_iter().flat_map(|listing| self.bundled_names(listing)));
+        let full_view = if is_tail { None } else { Some(self.complete_view(std::mem::take(&mut names)).await?) };
         let mut state = self.state.lock();
         let added_during_listing = state.added_during_listing.take().unwrap_or_default();
         if let Some(mut view) = full_view {
@@ -427,15 +475,21 @@ impl Partition {
             state.add_names(names);
         }
         state.last_tail = Some(began);
+        state.bundles_listed = None;
         if let Some(TailPosition { last_epoch, end }) = newest {
             state.tail_after_name = SegmentKey::prefix_for_end(last_epoch, end);
         }
         Ok(())
     }
 
-    /// Builds a view from the names, and searches the data for lost entries if the first offset is unexplained.
-    async fn with_lost_entries(&self, names: Vec<IndexName>) -> Result<IndexView> {
+    /// Builds a view from the names and the attached history, and searches the data for lost entries if the first
+    /// offset is unexplained.
+    async fn complete_view(&self, names: Vec<IndexName>) -> Result<IndexView> {
         let mut view = IndexView::from_names(names);
+        if view.has_attachment() {
+            let attached = self.attached_names(&view).await?;
+            view.add(attached);
+        }
         let first = lost_entries::unexplained_start(&view).filter(|_| !self.visibility.deleted);
         let checked_below = self.state.lock().checked_below;
         if let Some(first) = first.filter(|first| checked_below != Some(*first)) {

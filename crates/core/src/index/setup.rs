@@ -69,6 +69,8 @@ impl LiveSetup {
 pub struct ArchiveSetup {
     /// The default store, which holds the index.
     pub default: Arc<NamedStore>,
+    /// The settings from which the default store was opened, if it was opened from settings.
+    pub default_settings: Option<coldlog_store::StoreSettings>,
     /// The additional stores, which hold only segment data.
     pub others: Vec<Arc<NamedStore>>,
     /// The encryption keys by name.

@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use coldlog_format::{
     kafka::{LeaderEpoch, Offset},
-    segment::{Entry, IndexName, LogStart, LogVersion, Origin, SegmentKey, Tombstone},
+    segment::{Entry, IndexName, LogStart, LogVersion, Origin, PartitionFact, SegmentKey, Tombstone},
 };
 
 use super::{
@@ -143,6 +143,16 @@ impl IndexView {
     /// Returns the live segments that Kafka uploaded through the plugin.
     pub fn plugin_segments(&self) -> impl Iterator<Item = &Entry> {
         self.live().filter(|entry| entry.origin == Origin::Plugin)
+    }
+
+    /// Returns the live segments that are stored under this partition, which leaves out the attached ones.
+    pub fn own_segments(&self) -> impl Iterator<Item = &Entry> {
+        self.live().filter(|entry| !entry.key.is_attached())
+    }
+
+    /// Returns true if the partition was restored, and serves an earlier partition's segments.
+    pub fn has_attachment(&self) -> bool {
+        self.contains(&IndexName::Fact(PartitionFact::Attached))
     }
 
     /// Returns true if complete segments are stored below the first index entry, which means that their entries are

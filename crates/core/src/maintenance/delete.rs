@@ -15,7 +15,7 @@ use coldlog_common::{
     runtime,
 };
 use coldlog_format::segment::{DeleteReason, Entry, IndexName, SegmentKey, Tombstone, layout, layout::Tree};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt, future::BoxFuture, stream};
 
 use crate::index::{Archive, IndexView, Partition};
 
@@ -32,7 +32,7 @@ pub async fn delete_segment(
 }
 
 /// Deletes these segments concurrently, and stops at the first error.
-pub(super) async fn delete_all(
+pub(crate) async fn delete_all(
     archive: &Archive,
     partition: &Arc<Partition>,
     keys: BTreeSet<SegmentKey>,
@@ -178,8 +178,27 @@ pub(super) async fn remove_replaced(
 
 /// Removes a copy's objects, and then its index entry.
 pub async fn remove_copy(archive: &Archive, partition: &Partition, copy: &Entry) -> Result<()> {
+    if copy.key.is_attached() {
+        remove_attached_source(partition, &copy.key).await?;
+        return partition.remove_entry(copy).await;
+    }
     let store = archive.stores.get_checked(copy.store).await?;
     store.delete(&layout::meta(&partition.id, copy)).await?;
     store.delete(&layout::log(&partition.id, &copy.key, copy.attempt)).await?;
     partition.remove_entry(copy).await
+}
+
+/// Deletes the segment that an attached one stands for, if Kafka's retention has deleted the attached one.
+///
+/// The deletion of a restored topic leaves its history alone, so that the restore can be repeated. A clone never
+/// deletes from the archive that it was made from.
+fn remove_attached_source<'a>(partition: &'a Partition, key: &'a SegmentKey) -> BoxFuture<'a, Result<()>> {
+    Box::pin(async move {
+        let is_expired = partition.cached_view().tombstone(key).is_some_and(|gone| gone.reason == DeleteReason::Kafka);
+        let is_own = partition.attached_history().is_some_and(|attached| attached.attachment.archive.is_none());
+        match partition.attached_source(key).filter(|_| is_expired && is_own) {
+            Some((source, key)) => delete_segment(&source.archive, &source, &key, DeleteReason::Kafka).await,
+            None => Ok(()),
+        }
+    })
 }

@@ -19,9 +19,10 @@ mod trim_plan;
 pub mod verify;
 
 pub use delete::delete_segment;
-pub(crate) use delete::remove_copy;
+pub(crate) use delete::{delete_all, remove_copy};
 pub use delete_range::{delete_plugin_segments, trim_for_leader};
 pub use progress::{ReplicaState, tiering_progress};
 pub use repair::repair;
+pub(crate) use retention::enforce_limits;
 pub use rewrite::{RewriteEvent, RewriteSummary, TopicRewriter};
 pub use trim_plan::TrimPlan;

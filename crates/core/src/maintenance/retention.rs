@@ -5,7 +5,7 @@ use std::sync::Arc;
 use coldlog_common::{error::Result, runtime};
 use coldlog_format::{
     kafka::{LeaderEpoch, Offset, epochs::Epochs},
-    segment::{LogStart, Origin},
+    segment::{Entry, LogStart, Origin},
 };
 
 use super::delete_range::advance_log_start;
@@ -23,20 +23,30 @@ pub(super) async fn enforce(
     view: Arc<IndexView>,
 ) -> Result<()> {
     let retention = archive.setup.policy(&partition.id.topic).retention;
-    let has_only_plugin_copies = view.copies().iter().all(|copy| copy.origin == Origin::Plugin);
-    if view.is_deleted() || !retention.is_set() || has_only_plugin_copies || view.has_lost_entries() {
+    enforce_limits(archive, reader, partition, view, retention, |entry| entry.origin == Origin::Plugin).await
+}
+
+/// Applies retention limits, up to the first segment that `is_exempt` from them.
+pub(crate) async fn enforce_limits(
+    archive: &Archive,
+    reader: &Arc<Reader>,
+    partition: &Arc<Partition>,
+    view: Arc<IndexView>,
+    retention: RetentionLimits,
+    is_exempt: fn(&Entry) -> bool,
+) -> Result<()> {
+    if view.is_deleted() || !retention.is_set() || view.copies().iter().all(is_exempt) || view.has_lost_entries() {
         return Ok(());
     }
-    // The log start applies to every reader, so it must stay below the plugin's segments, whose retention is Kafka's.
-    let plugin_start =
-        view.live().find(|entry| entry.origin == Origin::Plugin).map_or(Offset::MAX, |entry| entry.key.start);
+    // The log start applies to every reader, so it must stay below segments whose retention is someone else's.
+    let exempt_start = view.live().find(|entry| is_exempt(entry)).map_or(Offset::MAX, |entry| entry.key.start);
     let lineage = reader.lineage(partition, view.clone(), &Epochs::default()).await?;
     // Retention also applies to the copies that are hidden because the plugin's copies replace them. Kafka may delete
     // the plugin's copies long before the hidden ones expire.
     let replaced = view.live().filter(|entry| lineage.is_replaced(entry));
     let mut spans: Vec<Span> = replaced.map(|entry| Span { offsets: entry.key.offsets(), entry: *entry }).collect();
     spans.extend_from_slice(&lineage.spans);
-    let offset = first_retained_offset(&spans, view.facts(), retention, runtime::now_ms()).min(plugin_start);
+    let offset = first_retained_offset(&spans, view.facts(), retention, runtime::now_ms()).min(exempt_start);
     // The log start is limited to the epoch of the last expired record. Records of later epochs are newer than those
     // that expired, whatever their offsets.
     let epoch = lineage.history.epoch_at(offset - 1).unwrap_or(LeaderEpoch::ZERO);
@@ -67,8 +77,6 @@ pub(super) fn first_retained_offset(
 #[cfg(test)]
 mod tests {
     use std::time::Duration;
-
-    use coldlog_format::segment::Entry;
 
     use super::*;
 

@@ -79,6 +79,9 @@ pub struct RewriteSummary {
     /// The deleted segments that `keep_deleted` retains in another store or under another key.
     #[serde(skip_serializing_if = "is_zero")]
     pub kept: u64,
+    /// The segments in a backup's bundles that are in another store or under another key.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub bundled: u64,
 }
 
 fn is_zero(count: &u64) -> bool {
@@ -134,7 +137,7 @@ impl TopicRewriter<'_> {
             move_segment(archive, partition, &entry.key, target, &buffers.for_upload(), &progress).await
         };
         let mut summary = self.rewrite_all(&slots, bytes_to_move, move_one).await?;
-        summary.kept = self.count_deleted(async |_, copy| Ok(copy.store != target_id)).await?;
+        (summary.kept, summary.bundled) = self.count_left(async |_, copy| Ok(copy.store != target_id)).await?;
         Ok(summary)
     }
 
@@ -154,7 +157,7 @@ impl TopicRewriter<'_> {
             let envelope = archive.objects.valid_envelope(id, copy).await?;
             Ok(envelope.is_some_and(|envelope| !matches!(envelope.rekeyed(&setup.keys, key_name), Ok(None))))
         };
-        summary.kept = self.count_deleted(has_other_key).await?;
+        (summary.kept, summary.bundled) = self.count_left(has_other_key).await?;
         Ok(summary)
     }
 
@@ -276,24 +279,29 @@ impl TopicRewriter<'_> {
 
     async fn list_copies(&self) -> Result<Vec<ListedCopies>> {
         let list = |partition: Arc<Partition>| async move {
-            let entries = partition.confirmed_view().await?.live().copied().collect();
+            let entries = partition.confirmed_view().await?.own_segments().copied().collect();
             Ok(ListedCopies { partition, entries })
         };
         stream::iter(self.partitions().await?).map(list).buffered(SLOTS).try_collect().await
     }
 
-    /// Counts the remaining copies of deleted segments for which `is_counted` returns true.
-    async fn count_deleted(&self, is_counted: impl AsyncFn(&PartitionId, &Entry) -> Result<bool>) -> Result<u64> {
-        let mut deleted = Vec::new();
+    /// Counts the copies that cannot be rewritten and for which `is_counted` returns true: first those of deleted
+    /// segments, and then those in bundles.
+    async fn count_left(&self, is_counted: impl AsyncFn(&PartitionId, &Entry) -> Result<bool>) -> Result<(u64, u64)> {
+        let bundles = self.index.archive.objects.bundles.list().await?;
+        let mut left = Vec::new();
         for partition in self.partitions().await? {
             let view = partition.view().await?;
-            let copies = view.copies().iter().filter(|copy| view.has_tombstone(&copy.key));
-            deleted.extend(copies.map(|copy| (partition.clone(), *copy)));
+            let copies = view.copies().iter().filter(|copy| view.has_tombstone(&copy.key) && !copy.key.is_attached());
+            left.extend(copies.copied().chain(bundles.entries_of(&partition.id)).map(|copy| (partition.clone(), copy)));
         }
         let is_counted = &is_counted;
-        let check = |(partition, copy): (Arc<Partition>, Entry)| async move { is_counted(&partition.id, &copy).await };
-        let checked: Vec<bool> = stream::iter(deleted).map(check).buffer_unordered(SLOTS).try_collect().await?;
-        Ok(checked.into_iter().map(u64::from).sum())
+        let check = |(partition, copy): (Arc<Partition>, Entry)| async move {
+            let count = u64::from(is_counted(&partition.id, &copy).await?);
+            Ok(if copy.is_bundled() { (0, count) } else { (count, 0) })
+        };
+        let add = |sum: (u64, u64), counts: (u64, u64)| async move { Ok((sum.0 + counts.0, sum.1 + counts.1)) };
+        stream::iter(left).map(check).buffer_unordered(SLOTS).try_fold((0, 0), add).await
     }
 
     async fn partitions(&self) -> Result<Vec<Arc<Partition>>> {

@@ -198,7 +198,7 @@ impl Verifier<'_> {
             );
             verified.problems.push(problem(id, ProblemKind::Unindexed, Some(entry.key.offsets()), detail));
         }
-        let entries: Vec<Entry> = view.live().copied().collect();
+        let entries: Vec<Entry> = view.own_segments().copied().collect();
         verified.segments = entries.len();
         let partition = &partition;
         let checked = self.check_segments(partition, &view, entries).await.into_iter();
@@ -273,7 +273,10 @@ impl Verifier<'_> {
     /// Checks the objects of one copy.
     async fn check_copy(&self, id: &PartitionId, entry: &Entry) -> Result<CheckedCopy, CheckFailure> {
         let archive = &self.index.archive;
-        check_size(&*archive.stores.get(entry.store).await.map_err(classify)?, id, entry).await?;
+        // A bundled `.log` is directly followed by its `.meta`, so the read of that shows a truncation.
+        if !entry.is_bundled() {
+            check_size(&*archive.stores.get(entry.store).await.map_err(classify)?, id, entry).await?;
+        }
         let envelope = archive.objects.envelope(id, entry).await.map_err(classify)?;
         tokio::time::sleep((self.pace)(envelope.contents_bytes())).await;
         let sealed = envelope.clone();
@@ -295,17 +298,22 @@ impl Verifier<'_> {
         let archive = &self.index.archive;
         let entry = envelope.entry;
         let store = archive.stores.get(entry.store).await?;
-        let key = layout::log(id, &entry.key, entry.attempt);
+        let objects = archive.objects.locate(id, &entry).await?;
+        let key = &objects.log_key;
         let url = format!("{store}/{key}");
         let mut scanner = Box::new(LogScanner::new(entry.key.offsets()));
         let mut block = 0;
-        let mut chunks = checked_chunks(&*store, &key, envelope);
+        let mut chunks = match entry.is_bundled() {
+            true => stream::once(store.read_range(key, objects.log_range(0..entry.stored_size))).boxed(),
+            false => checked_chunks(&*store, key, envelope).boxed(),
+        };
         while let Some(mut chunk) = chunks.try_next().await? {
             tokio::time::sleep((self.pace)(chunk.len() as u64)).await;
             let meta = meta.clone();
             let scan = blocking(move || {
                 while !chunk.is_empty() {
-                    scanner.feed(&meta.decode_block(block, chunk.split_to(meta.stored_length(block)))?)?;
+                    scanner
+                        .feed(&meta.decode_block(block, chunk.split_to(meta.stored_length(block).min(chunk.len())))?)?;
                     block += 1;
                 }
                 Ok((scanner, block))

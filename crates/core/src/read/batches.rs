@@ -4,7 +4,11 @@ use std::mem;
 
 use bytes::{Buf, Bytes, BytesMut};
 use coldlog_common::error::{Error, Kind, Result};
-use coldlog_format::kafka::batch::{HEADER_BYTES, Header, PREFIX_BYTES};
+use coldlog_format::kafka::{
+    LeaderEpoch,
+    batch::{HEADER_BYTES, Header, PREFIX_BYTES},
+    rewrite,
+};
 
 use super::SegmentReader;
 use crate::cache::Delivery;
@@ -61,11 +65,17 @@ impl BatchReader {
 
     /// Reads the batch whose header [`Self::peek`] has just returned.
     pub async fn take(&mut self, header: Header) -> Result<Batch> {
-        if self.joined.is_empty() && header.size <= self.buffered.len() {
-            return Ok(Batch { header, bytes: self.buffered.split_to(header.size) });
+        let bytes = if self.joined.is_empty() && header.size <= self.buffered.len() {
+            self.buffered.split_to(header.size)
+        } else {
+            self.gather(header.size).await?;
+            mem::take(&mut self.joined).freeze()
+        };
+        if self.log.is_attached && header.leader_epoch > LeaderEpoch::ZERO {
+            let bytes = rewrite::with_epoch_and_producer(&bytes, LeaderEpoch::ZERO, header.producer_id);
+            return Ok(Batch { header: Header::parse(&bytes)?, bytes: bytes.into() });
         }
-        self.gather(header.size).await?;
-        Ok(Batch { header, bytes: mem::take(&mut self.joined).freeze() })
+        Ok(Batch { header, bytes })
     }
 
     /// Moves past the batch whose header [`Self::peek`] has just returned, without loading the rest of it.

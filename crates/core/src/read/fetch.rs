@@ -112,6 +112,15 @@ impl Reader {
     /// Returns the offset after the batch that contains `offset`, regardless of the outcome of its transaction. Only
     /// batch headers are read.
     pub async fn batch_end(self: &Arc<Self>, partition: &Arc<Partition>, offset: Offset) -> Result<Offset> {
+        Ok(self.batch_around(partition, offset).await?.end)
+    }
+
+    /// Returns the offset after the last batch that ends before `offset`.
+    pub async fn batch_start(self: &Arc<Self>, partition: &Arc<Partition>, offset: Offset) -> Result<Offset> {
+        Ok(self.batch_around(partition, offset).await?.start.min(offset))
+    }
+
+    async fn batch_around(self: &Arc<Self>, partition: &Arc<Partition>, offset: Offset) -> Result<Range<Offset>> {
         let lineage = self.lineage(partition, partition.view().await?, &Epochs::default()).await?;
         for span in lineage.contiguous_from(offset) {
             let log = self.open(partition, &span.entry.key).await?;
@@ -119,7 +128,7 @@ impl Reader {
             let mut batches = BatchReader::new(log, position, 0);
             while let Some(header) = batches.peek().await?.filter(|header| header.base_offset < span.offsets.end) {
                 if header.last_offset >= offset.max(span.offsets.start) {
-                    return Ok((header.last_offset + 1).min(span.offsets.end));
+                    return Ok(header.base_offset..(header.last_offset + 1).min(span.offsets.end));
                 }
                 batches.skip(header)?;
             }
@@ -172,7 +181,7 @@ impl Reader {
         fetched: &mut FetchResult,
     ) -> Result<()> {
         let from = fetched.next_offset;
-        self.cache.prepare_seek(&partition.id, &span.entry, from, query.max_bytes as u64);
+        self.cache.prepare_seek(partition, &span.entry, from, query.max_bytes as u64);
         let log = self.open(partition, &span.entry.key).await?;
         fetched.is_encrypted |= log.meta().is_encrypted();
         let position = log.meta().position_of_offset(from);

@@ -4,6 +4,7 @@
 //! every reader of records is built on it. [`Cursor`] repeats it over a range of offsets. If a segment is moved or
 //! deleted during a read, the read restarts with a newer view of the index.
 
+mod attached;
 mod batches;
 mod cursor;
 mod fetch;
@@ -19,7 +20,7 @@ use std::{sync::Arc, time::Duration};
 pub use batches::Batch;
 use coldlog_common::error::{Error, Kind, Result};
 use coldlog_format::{
-    kafka::{Offset, epochs::Epochs},
+    kafka::{LeaderEpoch, Offset, epochs::Epochs},
     segment::{Entry, StoredMeta},
 };
 pub use cursor::{BatchRange, Cursor, Selection};
@@ -30,7 +31,7 @@ use tokio::time::Instant;
 use self::{miss::ReadMiss, read_ahead::ReadAhead};
 use crate::{
     cache::Cache,
-    index::{Archive, IndexView, Lineage, Partition, SegmentEpochs},
+    index::{IndexView, Lineage, Partition, SegmentEpochs},
 };
 
 /// The limit on how often a read restarts because a segment was deleted or moved.
@@ -38,7 +39,6 @@ const MAX_RESTARTS: usize = 3;
 
 /// Reads the segments of an archive through the cache.
 pub struct Reader {
-    archive: Arc<Archive>,
     cache: Arc<Cache>,
     read_ahead: ReadAhead,
     stable_checkpoints: stable::StableCheckpoints,
@@ -47,10 +47,9 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// Creates a reader for the archive.
-    pub fn new(archive: Arc<Archive>, cache: Arc<Cache>) -> Arc<Self> {
+    /// Creates a reader.
+    pub fn new(cache: Arc<Cache>) -> Arc<Self> {
         Arc::new(Self {
-            archive,
             read_ahead: ReadAhead::new(cache.clone()),
             cache,
             stable_checkpoints: Default::default(),
@@ -96,6 +95,10 @@ impl Reader {
 
     /// Returns the leader epochs that a segment's `.meta` records.
     pub async fn epochs_of(self: &Arc<Self>, partition: &Arc<Partition>, entry: Entry) -> Result<SegmentEpochs> {
+        if entry.key.is_attached() {
+            let contained = Epochs::single(LeaderEpoch::ZERO, entry.key.start);
+            return Ok(SegmentEpochs { contained, broker_history: Epochs::default() });
+        }
         let epochs = |envelope: &StoredMeta| SegmentEpochs {
             contained: envelope.epochs.clone(),
             broker_history: envelope.history.clone(),
@@ -103,7 +106,7 @@ impl Reader {
         match self.open(partition, &entry.key).await {
             // Leader epochs are stored unencrypted, so they can be read without the key.
             Err(error) if error.kind == Kind::Refused => {
-                match self.archive.objects.envelope(&partition.id, &entry).await {
+                match partition.archive.objects.envelope(&partition.id, &entry).await {
                     Err(error) if error.kind == Kind::NotFound => Err(error.with_source(ReadMiss::SegmentGone)),
                     envelope => Ok(epochs(&envelope?)),
                 }

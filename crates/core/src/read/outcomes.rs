@@ -119,3 +119,16 @@ impl Markers {
         }
     }
 }
+
+impl Reader {
+    /// Returns the outcome of the producer's first marker at or after `offset`, if the lineage has one before a gap.
+    pub async fn outcome(
+        self: &Arc<Self>,
+        partition: &Arc<Partition>,
+        lineage: &Lineage,
+        producer_id: i64,
+        offset: Offset,
+    ) -> Result<Option<TransactionOutcome>> {
+        OutcomeFinder::new(self, partition, lineage).find(producer_id, offset).await
+    }
+}

@@ -44,6 +44,8 @@ pub struct SegmentReader {
     reader: Arc<Reader>,
     partition: Arc<Partition>,
     pub(super) segment: Arc<CachedSegment>,
+    /// True if the segment was opened through a restored partition, in which its records have leader epoch 0.
+    pub(super) is_attached: bool,
 }
 
 impl Reader {
@@ -61,10 +63,26 @@ impl Reader {
             Some(entry) => *entry,
             None => confirmed_entry(partition, key).await?,
         };
+        if key.is_attached() {
+            let found = match partition.attached_source(key) {
+                Some((source, key)) => Box::pin(self.find(&source, &key)).await,
+                None => Err(segment_gone(partition, key)),
+            };
+            // A read that restarts takes the cached view, which must then lack the segment.
+            if found.as_ref().is_err_and(|error| ReadMiss::SegmentGone.caused(error)) {
+                partition.confirmed_view().await?;
+            }
+            return Ok(SegmentReader { is_attached: true, ..found? });
+        }
         for _ in 0..MAX_RESTARTS {
-            match self.cache.segment(&partition.id, &entry).await {
+            match self.cache.segment(partition, &entry).await {
                 Ok(segment) => {
-                    return Ok(SegmentReader { reader: self.clone(), partition: partition.clone(), segment });
+                    return Ok(SegmentReader {
+                        reader: self.clone(),
+                        partition: partition.clone(),
+                        segment,
+                        is_attached: false,
+                    });
                 }
                 Err(error) => entry = find_moved_copy(partition, &entry, error).await?,
             }
@@ -75,14 +93,12 @@ impl Reader {
 
 /// Returns the segment's entry from a new full listing.
 async fn confirmed_entry(partition: &Arc<Partition>, key: &SegmentKey) -> Result<Entry> {
-    match partition.confirmed_view().await?.get(key) {
-        Some(entry) => Ok(*entry),
-        None => {
-            let message =
-                format!("segment {} of {}, from offset {}, is not in the archive", key.id, partition.id, key.start);
-            Err(Error::new(Kind::NotFound, message).with_source(ReadMiss::SegmentGone))
-        }
-    }
+    partition.confirmed_view().await?.get(key).copied().ok_or_else(|| segment_gone(partition, key))
+}
+
+fn segment_gone(partition: &Partition, key: &SegmentKey) -> Error {
+    let message = format!("segment {} of {}, from offset {}, is not in the archive", key.id, partition.id, key.start);
+    Error::new(Kind::NotFound, message).with_source(ReadMiss::SegmentGone)
 }
 
 /// Consults the index after a failed read, and returns the new entry if the segment was moved or rekeyed.
@@ -132,7 +148,7 @@ impl SegmentReader {
                 Err(error) => {
                     let moved = find_moved_copy(&self.partition, &entry, error).await;
                     let moved = moved.inspect_err(|error| self.reader.count_error(&self.partition, error))?;
-                    *self = self.reader.open(&self.partition, &moved.key).await?;
+                    self.segment = self.reader.open(&self.partition, &moved.key).await?.segment;
                 }
             }
         }

@@ -10,6 +10,7 @@ use coldlog_common::error::Result;
 use coldlog_format::{
     kafka::{
         Offset, PartitionId, records,
+        rewrite::restored_producer,
         snapshot::{self, OpenTransaction},
     },
     segment::{SegmentKey, Transactions},
@@ -65,7 +66,17 @@ impl Reader {
     /// Returns the first offset of the oldest transaction that has no archived outcome, or the archive's end if there
     /// is no such transaction. Only the offsets after the last gap are considered.
     pub async fn last_stable_offset(self: &Arc<Self>, partition: &Arc<Partition>, lineage: &Lineage) -> Result<Offset> {
-        let Some(archived) = lineage.offsets() else { return Ok(Offset::ZERO) };
+        let end = lineage.offsets().map_or(Offset::ZERO, |archived| archived.end);
+        Ok(self.open_transactions(partition, lineage).await?.into_values().min().unwrap_or(end))
+    }
+
+    /// Returns the first offset of each transaction that is open at the end of the lineage, by producer id.
+    pub async fn open_transactions(
+        self: &Arc<Self>,
+        partition: &Arc<Partition>,
+        lineage: &Lineage,
+    ) -> Result<OpenTransactions> {
+        let Some(archived) = lineage.offsets() else { return Ok(OpenTransactions::new()) };
         let start = lineage.gaps().last().map_or(archived.start, |gap| gap.end);
         let spans = &lineage.spans[lineage.spans.partition_point(|span| span.offsets.end <= start)..];
 
@@ -86,7 +97,20 @@ impl Reader {
             let checkpoint = Checkpoint { start, end: span.offsets.end, segment: span.entry.key, open: open.clone() };
             self.stable_checkpoints.0.lock().put(partition.id.clone(), checkpoint);
         }
-        Ok(open.into_values().min().unwrap_or(archived.end))
+        Ok(open)
+    }
+
+    /// Returns true if one of the lineage's last segments has a transaction. If none has, the partition's end is taken
+    /// not to split one.
+    pub async fn ends_with_transactions(
+        self: &Arc<Self>,
+        partition: &Arc<Partition>,
+        lineage: &Lineage,
+    ) -> Result<bool> {
+        let last: Vec<SegmentKey> =
+            lineage.spans.iter().rev().take(SNAPSHOT_SEARCH_SEGMENTS).map(|span| span.entry.key).collect();
+        let logs = futures::future::try_join_all(last.iter().map(|key| self.open(partition, key))).await?;
+        Ok(logs.iter().any(|log| log.meta().transactions != Transactions::default()))
     }
 
     /// Returns the position of the newest span with a usable producer snapshot, and the transactions open at its end.
@@ -146,7 +170,8 @@ async fn apply_span(open: &mut OpenTransactions, span: &Span, log: SegmentReader
             open.entry(header.producer_id).or_insert(header.base_offset.max(start));
             batches.skip(header)?;
         } else if records::marker(&header, &batches.take(header).await?.bytes)?.is_some() {
-            open.remove(&header.producer_id);
+            // A transaction that began in attached history ends under the restored producer id.
+            open.retain(|id, _| *id != header.producer_id && restored_producer(*id) != header.producer_id);
         }
     }
     Ok(())

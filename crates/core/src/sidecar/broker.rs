@@ -81,6 +81,17 @@ impl Broker {
         Ok(on_disk.or_else(|| self.reported.lock().as_ref()?.cluster.clone()))
     }
 
+    /// Returns the broker's cluster id as the last report or read of the log dirs showed it.
+    pub fn known_cluster(&self) -> Option<ClusterId> {
+        self.snapshots().iter().find_map(|snapshot| snapshot.cluster.clone())
+    }
+
+    /// Returns true if the log dirs can be read, and have no partition of a user's topic.
+    pub(super) async fn is_empty(&self) -> bool {
+        let scan = self.read_log_dirs().await;
+        !self.log_dirs.is_empty() && scan.partitions.is_empty() && scan.errors.is_empty()
+    }
+
     /// Replaces the plugin's previous report of the broker's replicas and of its topics' settings.
     pub fn set_plugin_report(
         &self,
@@ -96,8 +107,8 @@ impl Broker {
     }
 
     /// Replaces the plugin's previous report of the cluster's brokers.
-    pub fn set_membership(&self, broker_id: i32, brokers_with_replicas: BTreeSet<i32>) {
-        *self.membership.lock() = Some(Membership { at_ms: runtime::now_ms(), broker_id, brokers_with_replicas });
+    pub fn set_membership(&self, membership: Membership) {
+        *self.membership.lock() = Some(membership);
     }
 
     pub(super) fn membership(&self) -> Option<Membership> {

@@ -122,7 +122,10 @@ impl LagMeter<'_> {
         partitions.retain(|partition| {
             let Some(replica) = measurement.replicas.get(&partition.id) else { return false };
             let Some((archived, listed)) = replica.archived.as_ref().zip(partition.last_listed()) else { return false };
-            let gets_notifications = archived.spans.last().is_some_and(|span| span.entry.origin == Origin::Plugin);
+            let gets_notifications = archived
+                .spans
+                .last()
+                .is_some_and(|span| span.entry.origin == Origin::Plugin || span.entry.key.is_from_backup());
             (is_flushing || !gets_notifications && listed.elapsed() >= min_age)
                 && (replica.tiering.is_none_or(|tiering| tiering.is_tiered)
                     || !archived.spans.is_empty()

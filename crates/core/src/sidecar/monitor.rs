@@ -24,6 +24,7 @@ use super::{
 };
 use crate::{
     cluster::{FlushProgress, Heartbeat, MAX_TRAFFIC_SAMPLES, PartitionReport, StatusObject, TrafficSample},
+    cluster_restore::PendingRestores,
     index::NamedStore,
     metrics::Stage,
     node::Node,
@@ -42,6 +43,8 @@ pub struct SidecarMonitor {
     pub(super) run_id: u64,
     started_ms: i64,
     pub(super) quotas: Quotas,
+    /// The restore that is open for the broker's cluster.
+    pub restores: PendingRestores,
     pub(super) observed: Mutex<Observations>,
     /// True once the final heartbeat has been attempted. The lock is held while a heartbeat is written.
     has_stopped: tokio::sync::Mutex<bool>,
@@ -83,6 +86,7 @@ impl SidecarMonitor {
             log_dirs,
             run_id: runtime::random(),
             started_ms: runtime::now_ms(),
+            restores: PendingRestores::default(),
             observed: Mutex::default(),
             has_stopped: tokio::sync::Mutex::default(),
         })

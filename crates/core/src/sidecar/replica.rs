@@ -58,7 +58,13 @@ impl LocalReplica {
         if self.tiering?.is_tiered {
             return Some(false);
         }
-        Some(self.archived.as_ref()?.spans.last().is_none_or(|span| span.entry.origin == Origin::Plugin))
+        Some(
+            self.archived
+                .as_ref()?
+                .spans
+                .last()
+                .is_none_or(|span| span.entry.origin == Origin::Plugin || span.entry.key.is_from_backup()),
+        )
     }
 
     /// Reads from the segments' files what their sizes and times do not show. This blocks.

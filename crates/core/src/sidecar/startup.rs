@@ -59,7 +59,10 @@ impl Startup<'_> {
             Err(error) => return Err(error),
         }
         let cluster = self.monitor.broker.cluster_id(None).await?;
-        archive.admission.list_facts().await?.check_cluster(cluster.as_ref())?;
+        if let Err(error) = archive.admission.list_facts().await?.check_cluster(cluster.as_ref()) {
+            // A broker with no topics may be waiting for `restore-cluster`, which needs its sidecar.
+            return Err(if self.monitor.broker.is_empty().await { error.with_kind(Kind::Unavailable) } else { error });
+        }
         // A sidecar with the wrong rules or keys can still serve the broker's reads, so this is not fatal.
         if let Err(error) = archive.admission.admit_writer(cluster.as_ref()).await {
             tracing::error!(%error, "this sidecar cannot upload or delete");

@@ -21,6 +21,7 @@ use super::{
     store::SimulatedStore,
 };
 use crate::{
+    backup::mark_started,
     config::Config,
     index::{Archive, ArchiveSetup, Lineage, NamedStore, WriteRefusal},
     node::Node,
@@ -46,6 +47,8 @@ pub struct Cluster {
     pub kafka: PartitionId,
     /// The compacted partition that `tier` uploads.
     pub compacted: PartitionId,
+    /// The partition that backup processes follow.
+    pub backed_up: PartitionId,
     has_retention: bool,
     keep_deleted: Duration,
     processes: Mutex<[Option<Arc<Process>>; PROCESSES]>,
@@ -79,6 +82,7 @@ impl Cluster {
             api: partition_of("api"),
             kafka: partition_of("kafka"),
             compacted: partition_of("compacted"),
+            backed_up: partition_of("backed-up"),
             has_retention: one_in(3),
             keep_deleted: one_of(&[0, 0, 20, 100_000].map(Duration::from_secs)),
             processes: Mutex::default(),
@@ -87,10 +91,13 @@ impl Cluster {
         archive.stores.create_archive().await.unwrap();
         archive.stores.add_store(&archive.setup.current().others[0]).await.unwrap();
         archive.admission.admit_writer(ClusterId::new(OWNER).ok().as_ref()).await.unwrap();
-        cluster.environment.update_expected(&cluster.compacted, |_| {});
-        cluster.environment.update_expected(&cluster.api, |_| {});
-        cluster.environment.update_expected(&cluster.kafka, |_| {});
+        mark_started(&archive).await.unwrap();
+        cluster.partitions().iter().for_each(|id| cluster.environment.update_expected(id, |_| {}));
         cluster
+    }
+
+    pub fn partitions(&self) -> [&PartitionId; 4] {
+        [&self.api, &self.kafka, &self.compacted, &self.backed_up]
     }
 
     /// Starts a process with a random policy. Policies differ between processes during a configuration rollout.
@@ -110,6 +117,7 @@ impl Cluster {
         policy.retention.bytes = self.has_retention.then_some(1500);
         let policies = Policies { rules: vec![Rule { pattern: Pattern::new("*").unwrap(), line: 1, policy }] };
         let setup = ArchiveSetup {
+            default_settings: None,
             default: named_store(0),
             others: vec![named_store(1)],
             keys: Keyring::example(&[("old", 1), ("new", 2)]),
@@ -188,6 +196,7 @@ impl Cluster {
     /// Records a violation unless the error is permitted. The simulation's stores are undamaged and its callers are
     /// correct, so only errors that can occur under those conditions are permitted.
     pub fn check_error(&self, error: &Error) {
+        tracing::debug!(%error, "a call failed");
         let refusal = error.source_as::<WriteRefusal>();
         let is_permitted = match error.kind {
             Kind::Refused => matches!(refusal, Some(WriteRefusal::Fenced | WriteRefusal::Deleted)),
@@ -200,7 +209,7 @@ impl Cluster {
     }
 }
 
-async fn upload(
+pub async fn upload(
     node: &Node,
     id: &PartitionId,
     cluster: Option<&str>,

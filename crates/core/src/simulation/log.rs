@@ -11,6 +11,9 @@ use coldlog_format::kafka::{
 
 use super::random::{one_in, within};
 
+/// The bytes of a batch that a leader fills in. The checksum does not cover them.
+const LEADER_EPOCH_FIELD: Range<usize> = 12..16;
+
 /// The role of a batch. The number is the producer id.
 #[derive(Clone, Copy, PartialEq)]
 enum BatchKind {
@@ -53,7 +56,7 @@ impl Log {
         for offset in self.end().0..end.0 {
             let producer = within(0..2);
             let marker = if one_in(2) { TransactionMarker::Abort } else { TransactionMarker::Commit };
-            let (kind, bytes) = match within(0..5) {
+            let (kind, mut bytes) = match within(0..5) {
                 0 | 1 => (BatchKind::Transactional(producer), fixtures::transactional(offset, producer)),
                 2 => (BatchKind::EndMarker(producer, marker), fixtures::marker(offset, producer, marker)),
                 _ => (
@@ -61,6 +64,7 @@ impl Log {
                     fixtures::plain(offset, format!("{offset} of epoch {}", self.epoch()).as_bytes()),
                 ),
             };
+            bytes[LEADER_EPOCH_FIELD].copy_from_slice(&self.epoch().0.to_be_bytes());
             self.batches.push(LogBatch { kind, bytes });
         }
     }
@@ -71,6 +75,20 @@ impl Log {
         self.batches.truncate(end.0 as usize);
         self.epochs.retain(|entry| entry.start < end);
         self.epochs.push(EpochStart { epoch, start: end });
+    }
+
+    /// Returns the first offset at which the two logs differ.
+    pub fn shared_until(&self, other: &Self) -> Offset {
+        Offset(self.batches.iter().zip(&other.batches).take_while(|(a, b)| a.bytes == b.bytes).count() as i64)
+    }
+
+    /// Answers a fetch as a leader does. If the fetcher's log has diverged, returns the newest epoch that is not later
+    /// than the fetcher's, and the offset at which it ends.
+    pub fn divergence(&self, last_epoch: LeaderEpoch, offset: Offset) -> Option<(LeaderEpoch, Offset)> {
+        let (earlier, later) = self.epochs.split_at(self.epochs.partition_point(|entry| entry.epoch <= last_epoch));
+        let epoch = earlier.last().map_or(last_epoch, |entry| entry.epoch);
+        let end = later.first().map_or(self.end(), |entry| entry.start);
+        (epoch < last_epoch || end < offset).then_some((epoch, end))
     }
 
     pub fn bytes(&self, offsets: Range<Offset>) -> Vec<u8> {

@@ -1,5 +1,5 @@
-//! A deterministic simulation of the real upload, `tier`, index, read, retention, move, rekey, repair, gc and purge
-//! code.
+//! A deterministic simulation of the real upload, `tier`, backup, index, read, retention, move, rekey, repair, gc and
+//! purge code.
 //!
 //! Several processes share two stores. The stores fail before or after a request takes effect, delay, repeat and
 //! throttle requests, and return listings in pages. A process can crash at any request. Time is simulated and all
@@ -12,6 +12,7 @@
 //! The invariants are checked after every change to a store, and each read is compared with the broker's own log. The
 //! faults then stop, and the cluster must make progress and end with an archive that has no garbage.
 
+mod backup;
 mod cluster;
 mod compacted;
 mod invariants;
@@ -42,6 +43,7 @@ enum Bug {
     LogVersionIsNotRecorded,
     SecondClusterSendsNoId,
     BrokerSendsNoHistory,
+    FoldedSegmentIsNotIndexed,
 }
 
 /// Runs one seed, and returns a hash of every request with its time and outcome. Panics if an invariant was violated.
@@ -101,7 +103,8 @@ fn planted_bugs_are_caught() {
         (Bug::KafkaStartIsNotRecorded, "that DeleteRecords erased"),
         (Bug::LogVersionIsNotRecorded, "readers lack"),
         (Bug::SecondClusterSendsNoId, "a second cluster"),
-        (Bug::BrokerSendsNoHistory, "another log"),
+        (Bug::BrokerSendsNoHistory, "came from another log"),
+        (Bug::FoldedSegmentIsNotIndexed, "the backup lost"),
     ] {
         let is_caught = |seed| {
             let message = catch_unwind(|| run(seed, Some(bug))).err().and_then(|panic| panic.downcast::<String>().ok());

@@ -41,7 +41,8 @@ async fn recover(workload: &Workload<'_>) -> Result<()> {
     }
     workload.compacted.tier(0).await;
     workload.compacted.read().await;
-    for id in [&cluster.api, &cluster.kafka, &cluster.compacted] {
+    workload.backed_up.recover().await?;
+    for id in cluster.partitions() {
         let node = &cluster.new_process().await.node;
         maintenance::repair(&node.archive, id).await?;
         // `rekey` and `move` refuse a topic that was never archived.
@@ -58,7 +59,7 @@ async fn recover(workload: &Workload<'_>) -> Result<()> {
         }
     }
     read_everything(workload, &cluster.new_process().await.node).await?;
-    purge(cluster, one_of(&[&cluster.api, &cluster.kafka, &cluster.compacted])).await
+    purge(cluster, one_of(&cluster.partitions())).await
 }
 
 fn first_error(errors: Vec<Error>) -> Result<()> {
@@ -146,6 +147,7 @@ async fn read_everything(workload: &Workload<'_>, node: &Node) -> Result<()> {
         workload.read_for_kafka(node, &key).await?;
     }
     workload.compacted.read().await;
+    workload.backed_up.read().await;
     let mut offset = (0..).map(Offset).find(|offset| !workload.is_erased(*offset)).unwrap();
     while offset < workload.local_start.get() {
         // A read-committed fetch may make no progress at an open transaction, so always advance by at least one.

@@ -80,6 +80,7 @@ impl SimulatedStore {
         };
         match self.environment.bug {
             Some(Bug::DeleteWithNoTombstone) if key.ends_with(".gone") => {}
+            Some(Bug::FoldedSegmentIsNotIndexed) if key.starts_with("index/_backed-up") && key.ends_with(".live") => {}
             Some(Bug::TrimWithNoLogStart) if key.contains("/start-") => {}
             Some(Bug::LogStartIgnoresEpochs) if matches!(fact, Some(PartitionFact::Trim(_))) => {}
             Some(Bug::ElectionIsNotRecorded) if matches!(fact, Some(PartitionFact::Epoch { .. })) => {}

@@ -15,6 +15,7 @@ use tokio::time::sleep;
 
 use super::{
     Bug,
+    backup::BackedUpTopic,
     cluster::{Cluster, GRACE, STORES},
     compacted::CompactedTopic,
     log::Log,
@@ -43,6 +44,7 @@ pub struct Workload<'a> {
     /// The Kafka broker's log start.
     pub kafka_start: Cell<Offset>,
     pub compacted: CompactedTopic<'a>,
+    pub backed_up: BackedUpTopic<'a>,
 }
 
 impl<'a> Workload<'a> {
@@ -58,6 +60,7 @@ impl<'a> Workload<'a> {
             kafka_next: Cell::new(Offset::ZERO),
             kafka_start: Cell::new(Offset::ZERO),
             compacted: CompactedTopic::new(cluster),
+            backed_up: BackedUpTopic::new(cluster),
         }
     }
 
@@ -77,6 +80,12 @@ impl<'a> Workload<'a> {
                 repeat(2, pause * 2, || self.compacted.read()),
                 repeat(1, pause * 4, || self.cluster.upload_for_second_cluster()),
                 repeat(6, pause, || self.consume()),
+                repeat(2, pause * 2, || self.backed_up.follow()),
+                repeat(1, pause * 4, || self.backed_up.follow()),
+                repeat(2, pause * 2, || self.backed_up.fold()),
+                repeat(1, pause * 4, || self.backed_up.fold()),
+                repeat(1, pause * 4, || self.backed_up.tier()),
+                repeat(2, pause * 2, || self.backed_up.read()),
                 repeat(4, pause * 2, || self.run_maintenance()),
                 repeat(4, pause * 2, || self.run_maintenance()),
             );
@@ -212,7 +221,7 @@ impl<'a> Workload<'a> {
 
     /// Runs one random maintenance operation on a random partition.
     async fn run_maintenance(&self) {
-        let id = one_of(&[&self.cluster.api, &self.cluster.kafka, &self.cluster.compacted]);
+        let id = one_of(&self.cluster.partitions());
         let work = async |node: &Node| match within(0..7) {
             0 | 1 => operator::move_topic(&node.index, id, one_of(&STORES)).await,
             2 => operator::rekey_topic(&node.index, id).await,
@@ -230,7 +239,7 @@ impl<'a> Workload<'a> {
     }
 }
 
-async fn repeat<F: Future<Output = ()>>(times: usize, pause_ms: i64, step: impl Fn() -> F) {
+async fn repeat<F: Future>(times: usize, pause_ms: i64, step: impl Fn() -> F) {
     for _ in 0..times {
         sleep(millis(0..pause_ms)).await;
         step().await;

@@ -208,6 +208,13 @@ pub fn crc32c(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)
 }
 
+/// Returns the CRC-32C of several parts together, given the CRC-32C and the length of each.
+pub fn crc32c_of_concatenation(parts: impl Iterator<Item = (u32, u64)>) -> u32 {
+    let combine =
+        |all, (crc, length): (u32, u64)| crc_fast::checksum_combine(CrcAlgorithm::Crc32Iscsi, all, crc.into(), length);
+    parts.fold(0, combine) as u32
+}
+
 /// Returns the `N` bytes of a header field.
 pub(super) fn field<const N: usize>(bytes: &[u8], at: usize) -> Result<[u8; N]> {
     match bytes.get(at..).and_then(|rest| rest.first_chunk()) {

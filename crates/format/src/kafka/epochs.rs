@@ -5,12 +5,13 @@
 
 use std::ops::Range;
 
-use coldlog_common::error::{Result, bail};
+use coldlog_common::error::{Error, Result, bail};
+use serde::{Deserialize, Serialize};
 
 use super::{LeaderEpoch, Offset};
 
 /// The start of one leader epoch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EpochStart {
     /// The leader epoch.
     pub epoch: LeaderEpoch,
@@ -19,8 +20,17 @@ pub struct EpochStart {
 }
 
 /// A leader epoch history. Epochs and start offsets both ascend, and neither is negative. The last epoch has no end.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Vec<EpochStart>")]
 pub struct Epochs(Vec<EpochStart>);
+
+impl TryFrom<Vec<EpochStart>> for Epochs {
+    type Error = Error;
+
+    fn try_from(entries: Vec<EpochStart>) -> Result<Self> {
+        Self::new(entries)
+    }
+}
 
 impl Epochs {
     /// Validates a history, and drops the epochs that have no records.

@@ -123,3 +123,13 @@ pub fn last_offset_entry(index: &[u8], base_offset: Offset) -> Option<OffsetInde
 fn big_endian(bytes: &[u8]) -> i64 {
     bytes.iter().fold(0, |value, byte| value << 8 | i64::from(*byte))
 }
+
+/// Builds a `.txnindex` file from the producer and the offsets of every aborted transaction that has records in a
+/// segment. Its last entry matches no fetch, and stops the broker from searching later segments.
+pub fn complete_transaction_index(aborted: Vec<(i64, std::ops::Range<Offset>)>) -> Vec<u8> {
+    const VERSION: [u8; 2] = [0; 2];
+    let entries =
+        aborted.into_iter().map(|(producer_id, offsets)| [producer_id, offsets.start.0, offsets.end.0 - 1, 0]);
+    let entries = entries.chain([[0, i64::MAX, i64::MAX, i64::MAX]]);
+    entries.flat_map(|fields| [&VERSION[..], fields.map(i64::to_be_bytes).as_flattened()].concat()).collect()
+}

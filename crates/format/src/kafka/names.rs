@@ -4,6 +4,7 @@ use std::{fmt, sync::Arc};
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use coldlog_common::error::{Error, Kind, Result, bail};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// A topic name that Kafka accepts. It therefore contains no path separator.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -132,6 +133,27 @@ impl fmt::Display for PartitionId {
         write!(f, "{}-{}", self.topic, self.number)
     }
 }
+
+/// Stores a name or an id as the text that it displays as, and validates it when it is read.
+macro_rules! stored_as_text {
+    ($name:ty, $parse:path) => {
+        impl Serialize for $name {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                $parse(&String::deserialize(deserializer)?).map_err(de::Error::custom)
+            }
+        }
+    };
+}
+
+stored_as_text!(Topic, Topic::new);
+stored_as_text!(Uuid, Uuid::parse);
+stored_as_text!(ClusterId, ClusterId::new);
 
 #[cfg(test)]
 mod tests {

@@ -81,6 +81,21 @@ pub fn with_epoch_and_producer(batch: &[u8], leader_epoch: LeaderEpoch, producer
     batch
 }
 
+/// Returns the id that a producer's batches get in a new cluster. That cluster assigns ids from 0 again, and would
+/// otherwise treat its producers' batches as duplicates of the restored ones.
+pub fn restored_producer(producer_id: i64) -> i64 {
+    if producer_id < 0 { -1 } else { producer_id | 1 << 62 }
+}
+
+/// Returns a batch as a new cluster must store it: under leader epoch 0, and under the restored producer id.
+pub fn for_new_cluster(header: Header, batch: Bytes) -> Result<(Header, Bytes)> {
+    if header.magic < 2 {
+        return Ok((header, batch));
+    }
+    let batch = with_epoch_and_producer(&batch, LeaderEpoch::ZERO, restored_producer(header.producer_id));
+    Ok((Header::parse(&batch)?, batch.into()))
+}
+
 /// Returns a marker at `offset` that ends a transaction. `last` is the header of the transaction's last batch.
 pub fn marker_after(last: &Header, offset: Offset, marker: TransactionMarker) -> Vec<u8> {
     const TRANSACTIONAL_CONTROL: i16 = 0x30;

@@ -36,6 +36,12 @@ pub fn open_transactions(file: &[u8]) -> Option<Vec<OpenTransaction>> {
     is_valid.then(|| entries.iter().filter_map(open).collect())
 }
 
+/// Returns a snapshot that has no producers.
+pub fn empty() -> Vec<u8> {
+    let count = 0u32.to_be_bytes();
+    [&1i16.to_be_bytes()[..], &crc32c(&count).to_be_bytes(), &count].concat()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

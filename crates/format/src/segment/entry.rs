@@ -35,7 +35,7 @@ pub enum Origin {
     Plugin,
     /// A broker uploaded it through the `Tiering` service.
     Api,
-    /// `coldlog tier` uploaded it.
+    /// `coldlog tier` or `coldlog backup` uploaded it.
     Tier,
 }
 
@@ -169,6 +169,14 @@ impl DeleteReason {
 }
 
 impl Entry {
+    /// The generation of a segment in a bundle. It ranks below every copy that has objects of its own.
+    pub const BUNDLED_GENERATION: u32 = 0;
+
+    /// Returns true if the segment is part of a bundle, and so has neither objects nor an index name of its own.
+    pub fn is_bundled(&self) -> bool {
+        self.generation == Self::BUNDLED_GENERATION
+    }
+
     /// Returns the entry of this copy after a move to `store`. It is deterministic, so a repeated move writes the same
     /// names.
     pub fn moved_to(&self, store: StoreId) -> Self {
@@ -210,7 +218,9 @@ impl IndexName {
         let parsed = match name.split_once('-')? {
             ("since", time) => Self::Since(number(time)?),
             ("start", offset) if !offset.contains('-') => Self::Start(number(offset)?),
-            ("start" | "kafka" | "epoch" | "times" | "version", _) => Self::Fact(PartitionFact::parse(name)?),
+            ("start" | "kafka" | "epoch" | "times" | "version" | "attached", _) => {
+                Self::Fact(PartitionFact::parse(name)?)
+            }
             ("leader", epoch) => Self::Leader(number(epoch)?),
             _ => Self::parse_segment(name)?,
         };

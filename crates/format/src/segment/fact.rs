@@ -41,6 +41,8 @@ pub enum PartitionFact {
         /// The newest record timestamp in the segment.
         max_timestamp: i64,
     },
+    /// The partition was restored, and its `attachment` object names the segments of the earlier topic that it serves.
+    Attached,
     /// A log version is available to read.
     Version {
         /// The version's identity.
@@ -130,6 +132,7 @@ impl PartitionFact {
                     previous: Some(previous),
                 }
             }
+            ["attached", "history"] => Self::Attached,
             ["kafka", "cleaned", offset] => Self::KafkaCleaned(number(offset)?),
             ["times", start, end, max_timestamp] => {
                 Self::RecordTimes { start: number(start)?, end: number(end)?, max_timestamp: number(max_timestamp)? }
@@ -153,6 +156,7 @@ impl fmt::Display for PartitionFact {
             Self::Epoch { epoch, start, previous: Some(previous) } => {
                 write!(f, "epoch-{epoch:010}-{start:020}-{previous:010}")
             }
+            Self::Attached => f.write_str("attached-history"),
             Self::KafkaCleaned(offset) => write!(f, "kafka-cleaned-{offset:020}"),
             Self::RecordTimes { start, end, max_timestamp } => {
                 write!(f, "times-{start:020}-{end:020}-{max_timestamp:020}")

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Entry, IndexName, SegmentKey};
+use super::{BundleId, Entry, IndexName, SegmentKey};
 use crate::kafka::{Offset, PartitionId, Topic, Uuid};
 
 /// The key of the marker at the root of each store.
@@ -20,6 +20,18 @@ pub const CONTROL_COMMANDS: &str = "control/changes/";
 pub const HEARTBEATS: &str = "control/sidecars/";
 /// The prefix of the mirrors' reports.
 pub const MIRRORS: &str = "control/mirrors/";
+/// The prefix of the backup processes' reports.
+pub const BACKUPS: &str = "control/backups/";
+/// The prefix of the bundles' manifests.
+pub const BUNDLES: &str = "backup/bundles/";
+/// An empty object among the manifests, which shows that a backup has run even if it has folded every bundle.
+pub const BACKUP_MARKER: &str = "backup/bundles/started";
+/// The prefix of the bundles' data objects, in any store.
+pub const BUNDLE_DATA: &str = "backup/data/";
+/// The prefix of the checkpoints, which hold a cluster's settings and offsets at one time.
+pub const CHECKPOINTS: &str = "backup/checkpoints/";
+/// The prefix of the requests of `coldlog restore-cluster`, and of the brokers' progress with them.
+pub const RESTORES: &str = "restores/";
 /// The prefix of the test objects that `coldlog doctor` writes.
 pub const DOCTOR: &str = "control/doctor/";
 /// The prefix of the offsets that consumer groups commit to the replay endpoint.
@@ -92,6 +104,21 @@ pub fn log(partition: &PartitionId, key: &SegmentKey, attempt: u64) -> String {
 /// Returns the key of an entry's `.meta` object.
 pub fn meta(partition: &PartitionId, entry: &Entry) -> String {
     DataName::of(entry)[1].key(partition)
+}
+
+/// Returns the key of a bundle's manifest.
+pub fn bundle_manifest(id: BundleId) -> String {
+    format!("{BUNDLES}{id}")
+}
+
+/// Returns the key of a bundle's data object.
+pub fn bundle_data(id: BundleId) -> String {
+    format!("{BUNDLE_DATA}{id}")
+}
+
+/// Returns the key of the object that describes a restored partition's attached history.
+pub fn attachment(partition: &PartitionId) -> String {
+    format!("{}attachment", Tree::Data.partition(partition))
 }
 
 /// The parsed name of a `.log` or `.meta` object.

@@ -3,6 +3,8 @@
 //! A segment is stored as a `.log` object, a `.meta` object and an empty `.live` object whose name is its index entry.
 
 mod buffer;
+mod bundle;
+mod derived_ids;
 mod entry;
 mod fact;
 mod keys;
@@ -15,6 +17,7 @@ mod transactions;
 mod transform;
 
 pub use buffer::BlockBuffer;
+pub use bundle::{Batches, Bundle, BundleId, BundledSegment};
 pub use entry::{DeleteReason, Entry, IndexName, Origin, SegmentKey, StoreId, Tombstone};
 pub use fact::{ArchiveFact, LogStart, LogVersion, PartitionFact};
 pub use keys::{Keyring, SecretKey};

@@ -69,27 +69,12 @@ impl StoredMeta {
             contents: self.contents.clone(),
             wrapped_key: self.wrapped_key.clone(),
         };
-        let mut bytes = [&MAGIC[..], &[VERSION], &body.encode_to_vec()].concat();
-        bytes.extend(crc32c(&bytes).to_be_bytes());
-        bytes.into()
+        frame(&body)
     }
 
     /// Verifies and parses a `.meta` object.
     pub fn decode(bytes: &Bytes) -> Result<Self> {
-        let Some((covered, declared)) = bytes.split_last_chunk() else {
-            bail!(DataLoss, "corrupt: the object is cut short")
-        };
-        if crc32c(covered) != u32::from_be_bytes(*declared) {
-            bail!(DataLoss, "corrupt or cut short: its {} bytes fail their checksum", bytes.len());
-        }
-        let body = match covered.strip_prefix(MAGIC) {
-            Some([VERSION, body @ ..]) => bytes.slice_ref(body),
-            Some([version, ..]) => {
-                bail!(Refused, "the object has format {version}, which needs a later release of coldlog")
-            }
-            _ => bail!(DataLoss, "the object is not a .meta object"),
-        };
-        Self::from_body(body).map_err(|error| error.with_kind(Kind::DataLoss).context("corrupt"))
+        Self::from_body(unframe(bytes)?).map_err(|error| error.with_kind(Kind::DataLoss).context("corrupt"))
     }
 
     /// Verifies and parses a `.meta` object, and fails unless it belongs to `entry`.
@@ -171,6 +156,30 @@ impl StoredMeta {
         let new = keys.wrap(name, &keys.unwrap(old)?)?;
         let entry = Entry { revision: self.entry.revision + 1, ..self.entry };
         Ok((new != *old).then(|| Self { entry, wrapped_key: Some(new), ..self.clone() }))
+    }
+}
+
+/// Encodes a message between the format's prefix and a checksum.
+pub(super) fn frame(body: &impl Message) -> Bytes {
+    let mut bytes = [&MAGIC[..], &[VERSION], &body.encode_to_vec()].concat();
+    bytes.extend(crc32c(&bytes).to_be_bytes());
+    bytes.into()
+}
+
+/// Verifies what [`frame`] wrote, and returns the encoded message.
+pub(super) fn unframe(bytes: &Bytes) -> Result<Bytes> {
+    let Some((covered, declared)) = bytes.split_last_chunk() else {
+        bail!(DataLoss, "corrupt: the object is cut short")
+    };
+    if crc32c(covered) != u32::from_be_bytes(*declared) {
+        bail!(DataLoss, "corrupt or cut short: its {} bytes fail their checksum", bytes.len());
+    }
+    match covered.strip_prefix(MAGIC) {
+        Some([VERSION, body @ ..]) => Ok(bytes.slice_ref(body)),
+        Some([version, ..]) => {
+            bail!(Refused, "the object has format {version}, which needs a later release of coldlog")
+        }
+        _ => bail!(DataLoss, "the object was not written by coldlog"),
     }
 }
 

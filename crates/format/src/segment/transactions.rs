@@ -2,10 +2,10 @@
 //!
 //! The table comes from the markers in the segment itself, and never from the broker's `.txnindex` file.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
 use super::proto;
-use crate::kafka::{Offset, records::TransactionMarker, snapshot::OpenTransaction};
+use crate::kafka::{Offset, records::TransactionMarker, rewrite::restored_producer, snapshot::OpenTransaction};
 
 /// The way in which a transaction ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,8 +38,25 @@ impl Transactions {
             .map(|open| OpenTransaction { producer_id: open.producer_id, first_offset: Offset(open.first_offset) })
     }
 
+    /// Returns each transaction that is aborted in the segment, as its producer and a range that has all of its offsets
+    /// in the segment and no other offset of that producer. `start` is the segment's first offset.
+    pub fn aborted_ranges(&self, start: Offset) -> impl Iterator<Item = (i64, Range<Offset>)> {
+        let after = |offset: i64| Offset(offset).saturating_add(1);
+        let aborts = self.0.aborts.iter();
+        aborts.map(move |abort| {
+            (abort.producer_id, after(abort.previous_marker_offset).max(start)..after(abort.marker_offset))
+        })
+    }
+
     /// Returns the outcome of the producer's first marker at or after `offset`, if this segment contains one.
+    ///
+    /// A transaction that begins in attached history may end in restored batches, under the restored producer id. Those
+    /// batches precede all that the new cluster wrote, which may reuse the original id.
     pub fn outcome(&self, producer_id: i64, offset: Offset) -> Option<TransactionOutcome> {
+        self.outcome_of(restored_producer(producer_id), offset).or_else(|| self.outcome_of(producer_id, offset))
+    }
+
+    fn outcome_of(&self, producer_id: i64, offset: Offset) -> Option<TransactionOutcome> {
         let last = self.0.last_markers.binary_search_by_key(&producer_id, |marker| marker.producer_id).ok()?;
         if self.0.last_markers[last].offset < offset.0 {
             return None;

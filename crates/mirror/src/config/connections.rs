@@ -1,21 +1,16 @@
-//! Parses the `[registry]`, `[brokers]` and `[[sources]]` tables of the configuration file.
+//! Parses the `[registry]` and `[[sources]]` tables of the configuration file.
 
 use std::path::Path;
 
 use coldlog_common::{
     config::{Mistake, Section, Setting},
     error::Result,
-    host_port::HostPort,
     units,
 };
-use coldlog_core::auth::Tls;
 use coldlog_store::{parse_ca, parse_endpoint};
 use serde::Deserialize;
 
-use crate::settings::{
-    BrokerSettings, ConnectSettings, DatabaseAddress, DatabaseSettings, Login, Mechanism, RegistrySettings, Secret,
-    SourceSettings,
-};
+use crate::settings::{ConnectSettings, DatabaseAddress, DatabaseSettings, Login, RegistrySettings, SourceSettings};
 
 /// A table that names an HTTP server: `[registry]` or `[sources.connect]`.
 #[derive(Default, Deserialize)]
@@ -24,19 +19,6 @@ pub struct ServerSection {
     url: Setting,
     credentials_file: Setting,
     ca_file: Setting,
-}
-
-/// The `[brokers]` table.
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct BrokerSection {
-    bootstrap: Setting,
-    tls: Setting,
-    ca_file: Setting,
-    certificate: Setting,
-    private_key: Setting,
-    mechanism: Setting,
-    credentials_file: Setting,
 }
 
 /// A `[[sources]]` table.
@@ -112,35 +94,4 @@ fn source_connect(table: &Section<ServerSection>, directory: &Path) -> Result<Co
     let ca = section.ca_file.parse_file(directory, parse_ca)?;
     let url = url.ok_or_else(|| Mistake::at(table, "the table needs the url of Kafka Connect's REST API"))?;
     Ok(ConnectSettings { url, login, ca })
-}
-
-/// Converts the `[brokers]` table, and reads the files that it names relative to `directory`.
-pub fn brokers(table: &Section<BrokerSection>, directory: &Path) -> Result<BrokerSettings, Mistake> {
-    let section = table.get_ref();
-    let addresses =
-        |text: &str| text.split(',').map(|address| address.trim().parse()).collect::<Result<Vec<HostPort>>>();
-    let bootstrap = section.bootstrap.parse_list(addresses)?.unwrap_or_default().concat();
-    let tls = section.tls.parse(units::boolean)?;
-    let ca = section.ca_file.parse_file(directory, parse_ca)?;
-    let chain = section.certificate.parse_file(directory, |pem| Tls::certificates(pem).map(|_| pem.to_owned()))?;
-    let key = section.private_key.parse_file(directory, |pem| Tls::private_key(pem).map(|_| Secret::new(pem)))?;
-    let mechanism = section.mechanism.parse(Mechanism::parse)?;
-    let login = section.credentials_file.parse_file(directory, Login::parse)?;
-    if chain.is_some() != key.is_some() {
-        return Err(Mistake::at(table, "certificate and private_key must be set together"));
-    }
-    if mechanism.is_some() != login.is_some() {
-        return Err(Mistake::at(table, "mechanism and credentials_file must be set together"));
-    }
-    let has_files = ca.is_some() || chain.is_some();
-    if has_files && tls == Some(false) {
-        return Err(Mistake::at(table, "ca_file and certificate have no effect while tls = false"));
-    }
-    Ok(BrokerSettings {
-        bootstrap,
-        tls: tls.unwrap_or(has_files),
-        ca,
-        identity: chain.zip(key),
-        sasl: mechanism.zip(login),
-    })
 }

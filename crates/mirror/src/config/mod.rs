@@ -5,5 +5,5 @@ mod connections;
 mod tables;
 
 pub use catalog::{CatalogSection, catalog};
-pub use connections::{BrokerSection, ServerSection, SourceSection, brokers, registry, sources};
+pub use connections::{ServerSection, SourceSection, registry, sources};
 pub use tables::{TableSection, table_rules};

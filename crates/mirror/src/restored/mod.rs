@@ -1,13 +1,15 @@
 //! Deduplicates a restored topic against the original topic, which the table also mirrors.
 //!
-//! `coldlog restore` keeps offsets and gives the topic a new id. Each record is compared separately, because matching
+//! A restore keeps offsets and gives the topic a new id. Each record is compared separately, because matching
 //! records do not prove a restore. A topic that was produced again with a few corrections also matches in most records.
 
 mod originals;
 mod rows;
 
+use std::ops::Range;
+
 use coldlog_common::error::{Result, bail};
-use coldlog_format::kafka::{Offset, records::Record};
+use coldlog_format::kafka::{Offset, PartitionId, records::Record};
 
 use self::{
     originals::{Comparison, Originals},
@@ -38,6 +40,9 @@ pub struct DuplicateDetector<'a> {
     originals: Originals<'a>,
     rows: EarlierRows<'a>,
     skips_gaps: bool,
+    id: PartitionId,
+    /// The offsets that were mirrored from earlier topics. They are dropped once a warning has named them.
+    unreported: Vec<Range<Offset>>,
 }
 
 impl<'a> DuplicateDetector<'a> {
@@ -60,6 +65,8 @@ impl<'a> DuplicateDetector<'a> {
                 rule.allows_plaintext,
                 input.read_limits(),
             ),
+            id: current.id.clone(),
+            unreported: mirrored.clone(),
             rows: EarlierRows::new(input, table, rule, current, mirrored),
             skips_gaps: input.options.skip_gaps,
         })
@@ -87,8 +94,23 @@ impl<'a> DuplicateDetector<'a> {
             Comparison::Gone | Comparison::NotArchived if self.rows.has(table, record)? => {
                 DuplicateStatus::ProbableDuplicate
             }
-            _ => DuplicateStatus::Unique,
+            _ => {
+                self.report_reused_offset(table, record.offset);
+                DuplicateStatus::Unique
+            }
         })
+    }
+
+    fn report_reused_offset(&mut self, table: &Table, offset: Offset) {
+        if let Some(mirrored) = self.unreported.extract_if(.., |mirrored| mirrored.contains(&offset)).next() {
+            tracing::warn!(
+                "{} keeps its rows for offsets {offset} to {} of an earlier topic, and also gets rows for the new \
+                 records that {} has at those offsets",
+                table.name,
+                mirrored.end - 1,
+                self.id
+            );
+        }
     }
 
     /// Frees the data that has been read, because a commit cycle can have any number of partitions.

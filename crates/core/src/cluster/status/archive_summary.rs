@@ -152,7 +152,7 @@ async fn list_topic(
 async fn summarize(reader: &Arc<Reader>, partition: &Arc<Partition>) -> Result<PartitionSummary> {
     let view = partition.view().await?;
     let mut summary = PartitionSummary { since_ms: view.since_ms(), ..PartitionSummary::default() };
-    for entry in view.live() {
+    for entry in view.own_segments() {
         let stored = StoredTotal { bytes: entry.stored_size, last_upload_ms: Some(entry.stored_at_ms) };
         summary.totals_by_store_id.entry(entry.store.0).or_default().add(stored);
     }

@@ -7,7 +7,7 @@ use coldlog_common::{error::Error, runtime, runtime::with_timeout};
 
 use super::{archive_summary::ArchiveSummary, figures::total_at_risk, mirrors, partitions::is_archived, traffic};
 use crate::{
-    cluster::{Heartbeat, MirrorReport, StatusObject, brokers_without_heartbeat, holders::TopicHolders},
+    cluster::{BackupReport, Heartbeat, MirrorReport, StatusObject, brokers_without_heartbeat, holders::TopicHolders},
     config::Prices,
     control::{Control, ControlState},
     index::{Archive, ArchiveFacts},
@@ -17,6 +17,8 @@ use crate::{
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
 const CONTROL_REFRESH_TIMEOUT: Duration = Duration::from_secs(30);
 const GIB: f64 = (1u64 << 30) as f64;
+const UNFINISHED_RESTORE: &str =
+    "a restore is unfinished; if `coldlog restore-cluster` is not running, run it again, or pass it --abandon";
 
 /// Collects the status of the cluster.
 pub struct StatusCollector<'a> {
@@ -36,6 +38,7 @@ pub(super) struct ClusterSnapshot<'a> {
     pub lacks_heartbeats: bool,
     /// The brokers that have replicas and no heartbeat, or `None` if no plugin has listed the brokers.
     pub missing_brokers: Option<Vec<i32>>,
+    pub backups: Vec<BackupReport>,
     /// The control state, or `None` if it could not be refreshed.
     pub control_state: Option<Arc<ControlState>>,
     pub facts: Option<Arc<ArchiveFacts>>,
@@ -70,6 +73,7 @@ impl StatusCollector<'_> {
         let mut control_state = None;
         let mut archived = ArchiveSummary::default();
         let mut mirror_reports = BTreeMap::new();
+        let mut backups = Vec::new();
         let mut facts = None;
         if is_store_up {
             let read = with_timeout(READ_TIMEOUT, self.archive.admission.list_facts()).await;
@@ -77,8 +81,13 @@ impl StatusCollector<'_> {
             let read = with_timeout(READ_TIMEOUT, MirrorReport::read_all_or_empty(self.archive)).await;
             mirror_reports =
                 read.map_err(|error| add_problem("cannot read the mirrors' reports", error)).unwrap_or_default();
+            let read = with_timeout(READ_TIMEOUT, BackupReport::read_all_or_empty(self.archive)).await;
+            backups = read.map_err(|error| add_problem("cannot read the backups' reports", error)).unwrap_or_default();
             let read = with_timeout(CONTROL_REFRESH_TIMEOUT, self.control.refresh()).await;
             control_state = read.map_err(|error| add_problem("cannot read the control commands", error)).ok();
+            let has_restore =
+                control_state.is_some() && self.control.open_restores().await.is_ok_and(|it| !it.is_empty());
+            problems.extend(has_restore.then(|| UNFINISHED_RESTORE.into()));
             archived = ArchiveSummary::list(self.archive, self.reader, &mut problems).await;
         }
         let snapshot = ClusterSnapshot {
@@ -92,6 +101,7 @@ impl StatusCollector<'_> {
             .filter(|_| !lacks_heartbeats),
             heartbeats: heartbeats.into_values().collect(),
             lacks_heartbeats,
+            backups,
             control_state,
             facts,
             archived,
@@ -117,7 +127,8 @@ impl StatusCollector<'_> {
         let stored = snapshot.archived.total(|_| true);
         let at_risk_in = |includes: fn(&str) -> bool| {
             let included = topics.iter().filter(|topic| includes(&topic.state));
-            total_at_risk(included.map(|topic| topic.at_risk)).filter(|_| snapshot.knows_all_log_dirs())
+            total_at_risk(included.map(|topic| topic.at_risk))
+                .filter(|_| snapshot.knows_all_log_dirs() || snapshot.backs_up_all_topics())
         };
         v1::Cluster {
             at_risk: at_risk_in(|_| true),
@@ -127,6 +138,7 @@ impl StatusCollector<'_> {
             throughput: traffic::throughput(&live),
             monthly_storage_cost: stored.map(|total| snapshot.monthly_storage_cost(total.bytes)),
             monthly_request_cost: traffic::monthly_cost(&live, self.prices).filter(|_| !snapshot.lacks_heartbeats),
+            backups: snapshot.backup_statuses(&mut problems),
             sidecars,
             topics,
             pauses,
@@ -141,13 +153,25 @@ impl ClusterSnapshot<'_> {
         self.heartbeats.iter().filter(|heartbeat| heartbeat.is_live(self.now_ms))
     }
 
+    /// Returns the heartbeats, except the last ones of a cluster that another one has since replaced.
+    pub fn current_heartbeats(&self) -> impl Iterator<Item = &Heartbeat> + Clone {
+        let is_replaced = |heartbeat: &Heartbeat| {
+            self.facts.as_ref().is_some_and(|facts| {
+                let clusters = heartbeat.broker_topics().cluster.zip(facts.owner());
+                Some(heartbeat.at_ms) < facts.taken_over_ms()
+                    && clusters.is_some_and(|(own, owner)| own != owner.to_string())
+            })
+        };
+        self.heartbeats.iter().filter(move |heartbeat| !is_replaced(heartbeat))
+    }
+
     /// Returns true if there are sidecars, none is missing, and every one is live and has read its broker's log dirs.
     pub fn knows_all_log_dirs(&self) -> bool {
         let has_read = |heartbeat: &Heartbeat| {
             heartbeat.is_live(self.now_ms) && heartbeat.partitions.is_some() && heartbeat.log_dir_error.is_none()
         };
         let has_all = !self.lacks_heartbeats && self.missing_brokers.as_ref().is_none_or(Vec::is_empty);
-        has_all && !self.heartbeats.is_empty() && self.heartbeats.iter().all(has_read)
+        has_all && self.current_heartbeats().next().is_some() && self.current_heartbeats().all(has_read)
     }
 
     pub fn monthly_storage_cost(&self, bytes: u64) -> f64 {
@@ -173,7 +197,7 @@ impl ClusterSnapshot<'_> {
             if is_tiered_since_takeover && holders.is_on_no_broker(id, since_ms) {
                 problems.push(format!(
                     "no broker has topic {name} ({id}), but its records are still readable. If the cluster lost it, \
-                     run `coldlog restore`; if it was deleted, `coldlog gc --topic-id {id}` lists what to erase"
+                     run `coldlog restore-cluster`; if it was deleted, `coldlog gc --topic-id {id}` lists what to erase"
                 ));
             }
         }

@@ -3,6 +3,7 @@
 //! A value that could not be read is reported as unknown, and never as zero.
 
 mod archive_summary;
+mod backups;
 mod collector;
 mod elapsed;
 mod figures;

@@ -5,11 +5,11 @@ use std::cmp::Reverse;
 use coldlog_api::v1;
 
 use super::{archive_summary::PartitionSummary, collector::ClusterSnapshot, figures::NOTHING_AT_RISK};
-use crate::cluster::{PartitionName, PartitionReport};
+use crate::cluster::{BackedUpPartition, PartitionName, PartitionReport};
 
 /// A topic has the first of these states that any of its partitions has.
-pub const STATES_WORST_FIRST: [&str; 9] =
-    ["gap", "failing", "unknown", "behind", "ok", "untiered", "off", "archive-only", "deleted"];
+pub const STATES_WORST_FIRST: [&str; 10] =
+    ["gap", "failing", "unknown", "behind", "ok", "backed-up", "untiered", "off", "archive-only", "deleted"];
 
 /// The sidecars' reports on one partition.
 #[derive(Default)]
@@ -19,6 +19,8 @@ pub struct ReportedPartition<'a> {
     /// True if any heartbeat has the partition, even an old one, or has another partition of its topic.
     pub is_on_a_broker: bool,
     pub upload_error: Option<&'a String>,
+    /// The report of the running backup process that follows the partition.
+    pub backup: Option<&'a BackedUpPartition>,
 }
 
 /// Returns true if the new records of a topic or partition in this state are meant to reach the archive.
@@ -48,7 +50,13 @@ impl ClusterSnapshot<'_> {
         // One replica that says otherwise wins, because a broker that is down has outdated settings.
         let is_untiered = replicas.iter().filter_map(|replica| replica.is_untiered).min() == Some(true)
             && reported.upload_error.is_none();
+        let backup = reported.backup.filter(|_| is_enabled);
+        let backed_up = backup.filter(|backup| backup.error.is_none()).and_then(|backup| backup.at_risk);
+        // The listing of the index lacks what the backup has in its bundles.
+        let backup_end = backup.and_then(|backup| backup.end).map_or(0, |end| end.0);
         let archived = summary.and_then(|summary| summary.offsets);
+        let archived = archived.map(|archived| v1::OffsetRange { end: archived.end.max(backup_end), ..archived });
+        let is_only_backed_up = backup.is_some() && (is_untiered || replicas.is_empty());
         let mut gaps = summary.map(|summary| summary.gaps.clone()).unwrap_or_default();
         // If the brokers' logs start after the archive ends, the offsets in between were deleted without being
         // archived.
@@ -63,6 +71,9 @@ impl ClusterSnapshot<'_> {
             _ if is_deleted => "deleted",
             _ if !gaps.is_empty() => "gap",
             _ if !is_enabled => "off",
+            _ if backup.is_some_and(|backup| backup.error.is_some()) => "failing",
+            _ if is_only_backed_up && backed_up.is_some() => "backed-up",
+            _ if is_only_backed_up => "unknown",
             _ if is_untiered => "untiered",
             _ if reported.upload_error.is_some() => "failing",
             _ if is_on_no_broker && summary.is_some() => "archive-only",
@@ -78,8 +89,12 @@ impl ClusterSnapshot<'_> {
             archived,
             gaps,
             local: local.or(has_no_replica.then(v1::OffsetRange::default)),
-            lag: if has_no_replica || !is_enabled || is_untiered { Some(v1::Lag::default()) } else { lag },
-            at_risk: if has_no_replica { Some(NOTHING_AT_RISK) } else { at_risk },
+            lag: if has_no_replica || !is_enabled || is_untiered || is_only_backed_up {
+                Some(v1::Lag::default())
+            } else {
+                lag
+            },
+            at_risk: if has_no_replica { Some(NOTHING_AT_RISK) } else { backed_up.or(at_risk) },
         }
     }
 }

@@ -20,7 +20,7 @@ impl ClusterSnapshot<'_> {
     pub(super) fn topics(&self, pauses: &[v1::Pause], problems: &mut Vec<String>) -> Vec<v1::TopicStatus> {
         let mut topics: BTreeMap<&String, ReportedPartitions> =
             self.archived.topic_names().map(|name| (name, ReportedPartitions::new())).collect();
-        for heartbeat in &self.heartbeats {
+        for heartbeat in self.current_heartbeats() {
             let is_live = heartbeat.is_live(self.now_ms);
             // A partition that only a silent sidecar has is still listed, with an unknown state.
             for replica in heartbeat.partitions.iter().flatten() {
@@ -32,13 +32,18 @@ impl ClusterSnapshot<'_> {
                 topics.entry(&name.topic).or_default().entry(name).or_default().upload_error = Some(error);
             }
         }
+        for backup in self.backed_up_partitions() {
+            let reported = topics.entry(&backup.name.topic).or_default().entry(&backup.name).or_default();
+            reported.is_on_a_broker = true;
+            reported.backup = Some(backup);
+        }
         let is_paused = |name: &String| {
             pauses.iter().any(|pause| pause.topic.as_ref().map_or(!pause.except.contains(name), |topic| topic == name))
         };
         let mut statuses = Vec::new();
         for (name, partitions) in topics {
             let mut topic = self.topic(name, partitions, problems);
-            if is_paused(name) && ["unknown", "behind", "ok"].contains(&topic.state.as_str()) {
+            if is_paused(name) && ["unknown", "behind", "ok", "backed-up"].contains(&topic.state.as_str()) {
                 topic.state = "paused".into();
             }
             statuses.push(topic);
@@ -91,6 +96,9 @@ impl ClusterSnapshot<'_> {
         }
         if let Some(error) = reported.values().find_map(|partition| partition.upload_error) {
             problems.push(format!("uploads of {name} fail: {error}"));
+        }
+        if let Some(error) = reported.values().find_map(|partition| partition.backup?.error.as_ref()) {
+            problems.push(format!("the backup of {name} fails: {error}"));
         }
         // A broker without a heartbeat may have further partitions of any topic.
         let is_complete = !partitions.is_empty() && self.missing_brokers.as_ref().is_none_or(Vec::is_empty);

@@ -11,9 +11,11 @@ const MAX_NAMED_TOPICS: usize = 3;
 impl ClusterSnapshot<'_> {
     pub(super) fn unknown_reasons(&self, cluster: &v1::Cluster) -> Vec<String> {
         let mut reasons: Vec<String> =
-            self.heartbeats.iter().filter_map(|heartbeat| self.sidecar_reason(heartbeat)).collect();
+            self.current_heartbeats().filter_map(|heartbeat| self.sidecar_reason(heartbeat)).collect();
         if self.lacks_heartbeats {
             reasons.push("Some heartbeats cannot be read, so the lag and the records at risk are unknown.".into());
+        } else if self.heartbeats.is_empty() && self.backs_up_all_topics() {
+            reasons.push("No sidecar has reported, so the stores' states are unknown.".into());
         } else if self.heartbeats.is_empty() {
             reasons.push(
                 "No sidecar has reported, so the lag, the records at risk and the stores' states are unknown.".into(),

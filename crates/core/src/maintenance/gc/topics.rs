@@ -31,6 +31,15 @@ struct PurgeablePartition {
     view: Arc<IndexView>,
 }
 
+/// Returns true if a restored topic has attached segments of the topic with this id, in the same archive.
+fn serves_history_of(restored: &ArchivedTopic, topic_id: Uuid) -> bool {
+    restored.partitions.iter().any(|(partition, view)| {
+        let attachment = partition.attached_history().map(|attached| &attached.attachment);
+        attachment.is_some_and(|attachment| attachment.topic_id == topic_id && attachment.archive.is_none())
+            && view.live().any(|entry| entry.key.is_attached())
+    })
+}
+
 impl GarbageCollector<'_> {
     /// Reports the topics that appear to be unused, and removes the empty ones from listings if `apply` is true.
     pub(super) async fn review_topics(
@@ -68,6 +77,9 @@ impl GarbageCollector<'_> {
             let is_tiered_by_kafka = |(_, view): &(_, Arc<IndexView>)| {
                 view.plugin_segments().next().is_some() && !view.is_deleted_by_kafka()
             };
+            if topics.iter().any(|other| serves_history_of(other, topic.id)) {
+                continue;
+            }
             if topic.is_empty() {
                 if is_on_no_broker || topic.partitions.is_empty() {
                     self.hide_empty_topic(topic, apply, on_event).await?;
@@ -151,6 +163,15 @@ impl GarbageCollector<'_> {
         };
         let listings = stream::iter(ids.iter().map(|id| self.index.partition(id))).map(list);
         let purgeable: Vec<_> = listings.buffered(PARALLEL_PARTITIONS).try_collect().await?;
+        if let Some(restored) = self.index.topics_named(topic).await?.iter().find(|it| serves_history_of(it, topic_id))
+        {
+            bail!(
+                Refused,
+                "cannot purge {topic} ({topic_id}), because the topic {} was restored from it and serves its segments. \
+                 Kafka's retention of that topic deletes them",
+                restored.id
+            );
+        }
         let since_ms = purgeable.iter().filter_map(|it| it.view.since_ms()).min();
         TopicHolders::read(&self.index.archive)
             .await?

@@ -15,17 +15,11 @@ mod staged_dir;
 use std::{collections::BTreeMap, ops::Range, path::Path, sync::Arc};
 
 use coldlog_common::{error::Result, runtime::blocking};
-use coldlog_format::kafka::{
-    LeaderEpoch, Offset, PartitionId, batch::Header, records, records::TransactionMarker, rewrite,
-};
+use coldlog_format::kafka::{Offset, PartitionId, batch::Header, records, records::TransactionMarker, rewrite};
 use futures::Stream;
 
 use self::staged_dir::{Savepoint, StagedDir};
 use crate::read::{Batch, Cursor, FetchedBatch, Reader, Selection};
-
-/// A bit that is set in every restored producer id. A new cluster assigns producer ids from 0 again, and would
-/// otherwise treat its producers' batches as duplicates of the restored ones.
-const RESTORED_PRODUCER_BIT: i64 = 1 << 62;
 
 /// The result of restoring one partition.
 pub struct Restored {
@@ -103,10 +97,8 @@ pub async fn restore(
 impl PartitionWriter {
     fn append(&mut self, batches: Vec<FetchedBatch>, mut starts_segment: bool) -> Result<()> {
         for FetchedBatch { batch: Batch { mut header, mut bytes }, is_aborted: aborted } in batches {
-            if self.is_for_new_topic && header.magic == 2 {
-                let producer_id = if header.producer_id < 0 { -1 } else { header.producer_id | RESTORED_PRODUCER_BIT };
-                bytes = rewrite::with_epoch_and_producer(&bytes, LeaderEpoch::ZERO, producer_id).into();
-                header = Header::parse(&bytes)?;
+            if self.is_for_new_topic {
+                (header, bytes) = rewrite::for_new_cluster(header, bytes)?;
             }
             if header.is_control() {
                 self.open_transactions.remove(&header.producer_id);

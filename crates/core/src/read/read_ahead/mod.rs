@@ -58,7 +58,7 @@ impl ReadAhead {
     }
 
     /// Records the read of a block, and starts read-ahead if the read is sequential.
-    pub fn record_read(&self, partition: &Partition, entry: Entry, block: u32, access: Access) -> ReadPattern {
+    pub fn record_read(&self, partition: &Arc<Partition>, entry: Entry, block: u32, access: Access) -> ReadPattern {
         let now = Instant::now();
         let position = BlockPosition { entry, block };
         let mut readers = self.readers.lock();
@@ -100,12 +100,12 @@ impl ReadAhead {
         let view = partition.cached_view();
         reader.load_ahead(
             window_limit,
-            |key| view.successor(key).copied(),
+            |key| view.successor(key).filter(|next| !next.key.is_attached()).copied(),
             |entry, blocks| {
                 let is_long_scan = scanned > LONG_SCAN_BLOCKS && !has_other_readers;
                 let load_kind = if is_long_scan { LoadKind::LongScan } else { LoadKind::ReadAhead };
                 scanned = scanned.saturating_add(blocks.end - blocks.start);
-                self.cache.read_ahead(&partition.id, entry, blocks, load_kind)
+                self.cache.read_ahead(partition, entry, blocks, load_kind)
             },
         );
         ReadPattern { blocks_since_pause: reader.blocks_since_pause(), window_limit, has_other_readers }

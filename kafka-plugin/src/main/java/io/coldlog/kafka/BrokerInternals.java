@@ -7,6 +7,7 @@ import java.lang.reflect.Modifier;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
+import java.util.Optional;
 import org.apache.kafka.server.metrics.KafkaYammerMetrics;
 
 /**
@@ -34,6 +35,12 @@ final class BrokerInternals {
             }
         }
         return owners;
+    }
+
+    /** Returns the broker's replica manager, once it has one. */
+    static Optional<Object> replicaManager() throws ReflectiveOperationException {
+        return gaugeOwners("ReplicaManager", "LeaderCount", "ReplicaManager").stream()
+                .findFirst();
     }
 
     static Object call(Object target, String method) throws ReflectiveOperationException {

@@ -14,6 +14,9 @@ import org.slf4j.LoggerFactory;
 final class ClusterMembership {
     private static final Logger LOG = LoggerFactory.getLogger(ClusterMembership.class);
 
+    /** The system property by which the metadata manager, in its own class loader, shows that it is in use. */
+    static final String HAS_METADATA_MANAGER_PROPERTY = "coldlog.has.metadata.manager";
+
     private boolean hasWarned;
     /** Kafka's immutable image of the topics, from which {@link #membership} was read. */
     private Object topicsImage;
@@ -23,7 +26,8 @@ final class ClusterMembership {
     /** Returns nothing until the broker has started, or if its metadata cannot be read. */
     Optional<Membership> read() {
         try {
-            for (Object manager : BrokerInternals.gaugeOwners("ReplicaManager", "LeaderCount", "ReplicaManager")) {
+            Object manager = BrokerInternals.replicaManager().orElse(null);
+            if (manager != null) {
                 Object image = call(call(manager, "metadataCache"), "currentImage");
                 Object topics = call(image, "topics");
                 if (topics != topicsImage && !(Boolean) call(image, "isEmpty")) {
@@ -34,7 +38,10 @@ final class ClusterMembership {
                     topicsImage = topics;
                 }
             }
-            return Optional.ofNullable(membership);
+            return Optional.ofNullable(membership)
+                    .map(known -> known.toBuilder()
+                            .setHasMetadataManager(Boolean.getBoolean(HAS_METADATA_MANAGER_PROPERTY))
+                            .build());
         } catch (ReflectiveOperationException | RuntimeException | LinkageError e) {
             if (!hasWarned) {
                 hasWarned = true;

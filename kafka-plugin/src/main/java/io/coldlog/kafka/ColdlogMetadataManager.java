@@ -124,6 +124,7 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
         deletes = new BackgroundDeletes(new DeleteJournal(logDirs.paths, JOURNAL), this::runPendingDelete);
         deletes.start();
         indexClient = new IndexClient(connection, Timeouts.DEFAULT.request);
+        System.setProperty(ClusterMembership.HAS_METADATA_MANAGER_PROPERTY, "true");
         LOG.info("Looking up tiered segments through {}", connection);
     }
 

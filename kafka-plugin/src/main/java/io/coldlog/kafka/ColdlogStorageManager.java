@@ -63,6 +63,7 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
     private volatile Deleter deleter;
     private volatile BackgroundDeletes deletes;
     private volatile CheckpointReporter reporter;
+    private volatile RestoreWorker restores;
     /** Routes calls for a previous plugin's segments. Null unless a previous plugin is configured. */
     private volatile MigrationRouter migration;
 
@@ -100,6 +101,8 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
         deletes.start();
         reporter = new CheckpointReporter(connection, logDirs.paths);
         reporter.start();
+        restores = new RestoreWorker(connection, logDirs.paths);
+        restores.start();
     }
 
     /** Uploads a segment and its indexes, and returns once they are durable and in the archive's index. */
@@ -142,7 +145,8 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
                     startPosition, endPosition, Segments.describe(segment), size));
         }
         long end = Math.min(endPosition + 1L, size);
-        return new SegmentStream(sharedBlocks, segment, startPosition, end);
+        InputStream stream = new SegmentStream(sharedBlocks, segment, startPosition, end);
+        return AttachedSegmentStream.isAttached(segment) ? new AttachedSegmentStream(stream) : stream;
     }
 
     /** Returns one of the segment's index files. */
@@ -256,6 +260,7 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
     @Override
     public void close() {
         Utils.closeQuietly(reporter, "the reporter");
+        Utils.closeQuietly(restores, "the restore worker");
         Utils.closeQuietly(deletes, "the background deletes");
         Utils.closeQuietly(sharedBlocks, "the prefetch threads");
         replicaStates.close();

@@ -9,7 +9,9 @@ import java.nio.charset.StandardCharsets;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.nio.file.StandardCopyOption;
+import java.security.SecureRandom;
 import java.util.Arrays;
+import java.util.Base64;
 import java.util.List;
 import java.util.concurrent.Callable;
 import java.util.stream.Stream;
@@ -49,6 +51,14 @@ public final class Archive {
         this.dir = Files.createDirectories(dir);
         config = dir.resolve("coldlog.toml");
         init("");
+    }
+
+    /** Writes a new key into {@code dir}, and returns its table for the configuration file. */
+    public static String newKey(Path dir, String name) throws IOException {
+        byte[] key = new byte[32];
+        new SecureRandom().nextBytes(key);
+        Path file = Files.write(dir.resolve(name + ".key"), Base64.getEncoder().encode(key));
+        return "[keys.%s]\nfile = '%s'\n".formatted(name, file);
     }
 
     /** Uses another build of {@code coldlog} for the commands and servers that start from now on. */

@@ -20,7 +20,8 @@ public final class Await {
         until(what, TIMEOUT, condition);
     }
 
-    static void until(String what, Duration timeout, Callable<Boolean> condition) throws Exception {
+    /** Waits until the condition holds, with another timeout than the default. */
+    public static void until(String what, Duration timeout, Callable<Boolean> condition) throws Exception {
         long deadline = System.nanoTime() + timeout.toNanos();
         while (!condition.call()) {
             if (System.nanoTime() - deadline > 0) {

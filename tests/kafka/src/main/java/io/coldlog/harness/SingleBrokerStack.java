@@ -30,6 +30,11 @@ public final class SingleBrokerStack implements AutoCloseable {
     public void start(String kafkaVersion, String storeKind, Map<String, String> plugin) throws Exception {
         archive = new Archive(Store.of(storeKind, dir), dir);
         sidecar = new Sidecar(archive, dir.resolve("sidecar"), logs.resolve("sidecar.log"));
+        startNewCluster(kafkaVersion, plugin);
+    }
+
+    /** Starts a newly formatted broker, and then the sidecar. */
+    public void startNewCluster(String kafkaVersion, Map<String, String> plugin) throws Exception {
         broker = new Broker(kafkaVersion, dir.resolve("broker"), logs.resolve("broker.log"), plugin);
         broker.start();
         startSidecar();
@@ -49,6 +54,14 @@ public final class SingleBrokerStack implements AutoCloseable {
     public void stopServers() throws Exception {
         broker.stop();
         sidecar.kill();
+    }
+
+    /** Kills the broker and the sidecar, and deletes the broker's disk. */
+    public void destroyBroker() throws IOException {
+        broker.close();
+        sidecar.kill();
+        Dirs.delete(dir.resolve("broker"));
+        Files.move(logs.resolve("broker.log"), logs.resolve("destroyed-broker.log"));
     }
 
     public Path socket() {

@@ -262,6 +262,7 @@ class ClusterTest {
                 cluster.archive()
                         .run(
                                 "restore",
+                                "--allow-split-transactions",
                                 "orders",
                                 "--topic-id",
                                 oldId,

@@ -2,20 +2,24 @@ package io.coldlog.e2e;
 
 import static java.nio.charset.StandardCharsets.UTF_8;
 
+import io.coldlog.harness.Archive;
 import io.coldlog.harness.Await;
 import io.coldlog.harness.Entry;
 import io.coldlog.harness.Replay;
+import io.coldlog.harness.Store;
 import io.coldlog.harness.Topic;
 import io.coldlog.harness.Workload;
 import java.nio.file.Files;
+import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
 import org.apache.kafka.clients.admin.OffsetSpec;
 import org.apache.kafka.clients.producer.ProducerRecord;
 import org.junit.jupiter.api.Test;
+import org.junit.jupiter.api.io.TempDir;
 
-/** Tests {@code coldlog tier} on a topic that the broker's log cleaner compacts. */
+/** Tests {@code coldlog tier} and {@code coldlog backup} on a topic that the broker's log cleaner compacts. */
 class CompactedTopicTest extends BrokerTest {
     /** Each record starts a segment, and the cleaner leaves them alone until the lag is lowered. */
     private static final Map<String, String> SETTINGS = Map.of(
@@ -51,6 +55,20 @@ class CompactedTopicTest extends BrokerTest {
         archive.assertCat(logs.archived(), topic.name(), "--log-version", "0");
     }
 
+    @Test
+    void aKeyWhoseTombstoneTheBackupMissedDoesNotComeBack(@TempDir Path own) throws Exception {
+        Topic topic = Topic.create(broker, "compacted-backup", SETTINGS);
+        var backedUp = new Archive(Store.of("directory", own), own);
+        String[] backup = {"backup", topic.name(), "--brokers", broker.bootstrap(), "--once"};
+        List<Entry> archived = List.of(write(topic, "kept", "1"), write(topic, "k", "v"));
+        backedUp.run(backup);
+        List<Entry> cleaned = removeKey(topic, archived.subList(0, 1));
+        backedUp.run(backup);
+
+        backedUp.assertCat(cleaned, topic.name());
+        backedUp.assertCat(archived, topic.name(), "--log-version", "0");
+    }
+
     private record Logs(List<Entry> archived, List<Entry> cleaned) {}
 
     /** Archives a key's value, and then has the cleaner remove both that and its tombstone. */
@@ -60,10 +78,14 @@ class CompactedTopicTest extends BrokerTest {
         Entry active = write(topic, "active", "2");
         tier(topic);
         archive.assertCat(List.of(kept, removed), topic.name());
+        return new Logs(List.of(kept, removed), removeKey(topic, List.of(kept, active)));
+    }
 
+    /** Deletes the key "k", waits until the cleaner has removed its tombstone, and returns the remaining records. */
+    private List<Entry> removeKey(Topic topic, List<Entry> others) throws Exception {
         write(topic, "k", null);
         topic.set("min.compaction.lag.ms", "0");
-        List<Entry> left = new ArrayList<>(List.of(kept, active));
+        List<Entry> left = new ArrayList<>(others);
         // The cleaner removes a tombstone in a later pass than its value, and each pass needs a new segment.
         Await.until("the cleaner to remove the value and its tombstone", () -> {
             left.add(write(topic, "filler" + left.size(), "3"));
@@ -71,7 +93,7 @@ class CompactedTopicTest extends BrokerTest {
             Replay.forEach(topic, 0, Map.of(), served::add);
             return served.equals(left);
         });
-        return new Logs(List.of(kept, removed), left);
+        return left;
     }
 
     private Entry write(Topic topic, String key, String value) throws Exception {

@@ -1,10 +1,8 @@
 package io.coldlog.e2e;
 
+import io.coldlog.harness.Archive;
 import java.io.IOException;
-import java.nio.file.Files;
 import java.nio.file.Path;
-import java.security.SecureRandom;
-import java.util.Base64;
 import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.io.TempDir;
 
@@ -29,10 +27,7 @@ abstract class CustomConfigTest extends BrokerTest {
 
     /** Generates an encryption key, and returns its TOML table. */
     String newKey(String name) throws IOException {
-        byte[] key = new byte[32];
-        new SecureRandom().nextBytes(key);
-        Path file = Files.write(dir.resolve(name + ".key"), Base64.getEncoder().encode(key));
-        return "[keys.%s]\nfile = '%s'\n".formatted(name, file);
+        return Archive.newKey(dir, name);
     }
 
     static String rule(String topic, String... settings) {

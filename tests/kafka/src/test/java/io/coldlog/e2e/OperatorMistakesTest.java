@@ -100,19 +100,13 @@ class OperatorMistakesTest {
                         archive,
                         stack.dir().resolve("second-sidecar"),
                         stack.logs().resolve("second-sidecar.log"))) {
-            String refusal = archive.failure(
-                    2,
-                    "serve",
-                    "--listen",
-                    address,
-                    "--log-dir",
-                    second.logDir().toString());
-            assertNamesBothClusters(refusal, second);
-
             sidecar.start(address, List.of());
             second.start();
             Topic sameNameTopic = Topic.create(second, TOPIC, Map.of());
             List<Entry> others = Workload.produce(sameNameTopic, 100);
+            String logDir = second.logDir().toString();
+            assertNamesBothClusters(
+                    archive.failure(2, "serve", "--listen", address + "2", "--log-dir", logDir), second);
             List<String> before = archive.objects(TOPIC, ".log");
             sameNameTopic.startOffload();
             second.awaitLog(0, "cannot copy segment");
