@@ -1,15 +1,18 @@
 package io.coldlog.harness;
 
+import java.nio.file.Path;
+import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
 
 /**
  * The demo that scripts/demo runs. A real broker tiers a topic, and a consumer reads it back, first through the broker
- * and then through {@code coldlog replay}.
+ * and then through {@code coldlog replay}. The broker is destroyed, and a new one gets the topic back.
  */
 public final class Demo {
     private static final String TOPIC = "events";
     private static final int RECORDS = 200_000;
+    private static final int TAIL_RECORDS = 2_000;
     private static final int SEGMENT_BYTES = 16 << 20;
     private static final int BAR_WIDTH = 20;
     private static final long SHUTDOWN_WAIT_MS = 10_000;
@@ -34,7 +37,7 @@ public final class Demo {
 
     private void run() throws Exception {
         step("Starting Kafka %s and the coldlog sidecar, on a directory store", Project.kafkaVersion());
-        stack.start(Project.kafkaVersion(), "directory");
+        stack.start(Project.kafkaVersion(), "directory", Broker.settingsWithMetadataManager("unix:" + stack.socket()));
         note("broker   %s", stack.broker().bootstrap());
         note("sidecar  unix:%s", stack.socket());
         note("logs     %s", stack.logs());
@@ -44,7 +47,7 @@ public final class Demo {
                 stack.broker(),
                 TOPIC,
                 Map.of("remote.storage.enable", "false", "segment.bytes", String.valueOf(SEGMENT_BYTES)));
-        List<Entry> records = Workload.produce(topic, RECORDS);
+        List<Entry> records = new ArrayList<>(Workload.produce(topic, RECORDS));
         long total = topic.localBytes();
         note("%.0f MiB on the broker's disk", total / MIB);
 
@@ -61,8 +64,19 @@ public final class Demo {
         step("Replaying from offset 0 with a stock consumer");
         replay(topic, records, stack.broker().bootstrap());
 
-        step("Stopping the broker and the sidecar. The archive needs neither: coldlog ls %s", TOPIC);
-        stack.stopServers();
+        step("Producing %,d more records, which Kafka does not tier yet, while coldlog backup follows", TAIL_RECORDS);
+        Topic.offloadExistingRecords(List.of(topic));
+        Path log = stack.logs().resolve("backup.log");
+        try (var backup = new Backup(stack.archive(), stack.broker().bootstrap(), stack.dir(), log)) {
+            records.addAll(Workload.produce(topic, TAIL_RECORDS));
+            backup.awaitCaughtUp();
+        }
+        note("%s", stack.archive().text("status").lines().findFirst().orElseThrow());
+
+        step(
+                "Killing the broker and its sidecar, and deleting its disk. The archive needs neither: coldlog ls %s",
+                TOPIC);
+        stack.destroyBroker();
         stack.archive().text("ls", TOPIC).lines().forEach(line -> note("%s", line));
 
         step("Replaying again from coldlog replay: the same consumer, with another bootstrap.servers");
@@ -70,6 +84,16 @@ public final class Demo {
             note("endpoint %s", endpoint.address());
             replay(topic, records, endpoint.address());
         }
+
+        step("Starting an empty broker of a new cluster, and running coldlog restore-cluster");
+        stack.startNewCluster(Project.kafkaVersion(), Broker.settingsWithMetadataManager("unix:" + stack.socket()));
+        String bootstrap = stack.broker().bootstrap();
+        String report = stack.archive().text("restore-cluster", "--brokers", bootstrap, "--yes");
+        report.lines().forEach(line -> note("%s", line));
+
+        step("Replaying from the new broker, at the same offsets");
+        note("%.0f MiB on the broker's disk", topic.on(stack.broker()).localBytes() / MIB);
+        replay(topic, records, bootstrap);
     }
 
     private static void replay(Topic topic, List<Entry> records, String bootstrap) {

@@ -4,7 +4,9 @@ import static java.nio.charset.StandardCharsets.UTF_8;
 import static java.util.concurrent.TimeUnit.SECONDS;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
+import io.coldlog.harness.Archive;
 import io.coldlog.harness.Archive.Segment;
+import io.coldlog.harness.Backup;
 import io.coldlog.harness.Cluster;
 import io.coldlog.harness.Cluster.MetadataManager;
 import io.coldlog.harness.Dirs;
@@ -24,17 +26,21 @@ import java.util.EnumMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Random;
+import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.ExecutorService;
 import java.util.concurrent.Executors;
 import java.util.concurrent.Future;
 import java.util.concurrent.ThreadLocalRandom;
 import java.util.concurrent.TimeUnit;
+import java.util.concurrent.atomic.AtomicInteger;
 import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.Timeout;
+import org.junit.jupiter.api.io.TempDir;
 
 /**
  * Injects random faults into a three-broker cluster, and checks that every committed record is read once and in order.
+ * A backup runs throughout. The cluster is then destroyed and restored, and the records are checked again.
  *
  * <p>{@code make chaos} runs it. {@code COLDLOG_CHAOS_SECONDS} sets its duration, and {@code COLDLOG_CHAOS_SEED}
  * seeds its choice of faults.
@@ -49,11 +55,17 @@ class Chaos {
     private final List<Topic> partitions = new ArrayList<>();
     private final ExecutorService threads = Executors.newFixedThreadPool(3);
     private Cluster cluster;
+    private Archive backupArchive;
+    private Backup backup;
     private volatile boolean isRunning = true;
+
+    @TempDir
+    Path dir;
 
     private enum Fault {
         KILL_LEADER,
         KILL_SIDECAR,
+        KILL_BACKUP,
         DISCONNECT_ONE_FROM_STORE,
         DISCONNECT_ALL_FROM_STORE,
         CORRUPT_CACHE,
@@ -73,8 +85,10 @@ class Chaos {
                 cluster.broker(1), "chaos", Map.of("min.insync.replicas", "2", "local.retention.bytes", "1"), 2, 3));
         partitions.add(partitions.get(0).expand(cluster.broker(2), 3, 1));
         partitions.add(partitions.get(1).expand(cluster.broker(3), 1, 2));
-        TransactionalWorkload workload =
-                new TransactionalWorkload(partitions, Map.of("bootstrap.servers", cluster.bootstrap()));
+        backupArchive = new Archive(store.via(addProxy().endpoint()), dir);
+        startBackup();
+        Map<String, String> settings = new ConcurrentHashMap<>(Map.of("bootstrap.servers", cluster.bootstrap()));
+        TransactionalWorkload workload = new TransactionalWorkload(partitions, settings);
         List<Future<Void>> jobs = List.of(
                 threads.submit(() -> workload.produce(0, () -> isRunning)),
                 threads.submit(() -> workload.produce(1, () -> isRunning)),
@@ -103,19 +117,41 @@ class Chaos {
             job.get(5, TimeUnit.MINUTES);
         }
 
-        for (Topic partition : partitions) {
-            partition.on(cluster.broker(partition.leader())).offload();
-        }
         System.out.println("faults: " + injected);
         System.out.println(workload.assertAllRecords());
-        System.out.println(cluster.archive().text("verify", "--deep"));
         assertANewReplicaCatchesUp(workload);
+
+        // These transactions are in the backup alone.
+        partitions.get(0).set("local.retention.ms", "-2");
+        AtomicInteger remaining = new AtomicInteger(20);
+        workload.produce(2, () -> remaining.getAndDecrement() > 0);
+        backup.awaitCaughtUp();
+        System.out.println(cluster.archive().text("verify", "--deep"));
+        backup.kill();
+        cluster.close();
+
+        cluster = new Cluster("chaos-restored", store, 3);
+        for (int i = 0; i < 3; i++) {
+            cluster.add(MetadataManager.COLDLOG, store);
+        }
+        cluster.start();
+        System.out.println(cluster.archive().text("restore-cluster", "--brokers", cluster.bootstrap(), "--yes"));
+        settings.put("bootstrap.servers", cluster.bootstrap());
+        System.out.println("after the restore: " + workload.assertAllRecords());
+    }
+
+    private FaultProxy addProxy() throws Exception {
+        proxies.add(new FaultProxy(URI.create(Project.requireEnv("COLDLOG_TEST_S3_ENDPOINT")), Long.MAX_VALUE));
+        return proxies.get(proxies.size() - 1);
     }
 
     private void addBroker() throws Exception {
-        FaultProxy proxy = new FaultProxy(URI.create(Project.requireEnv("COLDLOG_TEST_S3_ENDPOINT")), Long.MAX_VALUE);
-        proxies.add(proxy);
-        cluster.add(MetadataManager.COLDLOG, store.via(proxy.endpoint()));
+        cluster.add(MetadataManager.COLDLOG, store.via(addProxy().endpoint()));
+    }
+
+    private void startBackup() throws IOException {
+        Path log = Project.logs("chaos").resolve("backup.log");
+        backup = new Backup(backupArchive, cluster.bootstrap(), dir, log, "--name=backup", "--fold-interval=20s");
     }
 
     private void inject(Fault fault, int number) throws Exception {
@@ -134,6 +170,11 @@ class Chaos {
                 cluster.sidecar(number).kill();
                 sleepRandomly();
                 cluster.startSidecar(number);
+            }
+            case KILL_BACKUP -> {
+                backup.kill();
+                sleepRandomly();
+                startBackup();
             }
             case DISCONNECT_ONE_FROM_STORE, DISCONNECT_ALL_FROM_STORE -> {
                 (fault == Fault.DISCONNECT_ALL_FROM_STORE ? proxies : proxies.subList(number - 1, number))
@@ -182,12 +223,16 @@ class Chaos {
     }
 
     private void assertANewReplicaCatchesUp(TransactionalWorkload workload) throws Exception {
+        for (Topic partition : partitions) {
+            partition.on(cluster.broker(partition.leader())).offload();
+        }
         addBroker();
         cluster.start();
         Topic partition = partitions.get(0);
         partition.reassign(1, 2, 3, 4);
-        long downloaded = proxies.get(3).bytesFromStore();
+        long downloaded = proxies.get(proxies.size() - 1).bytesFromStore();
         long archived = cluster.archive().segments("chaos").stream()
+                        .filter(segment -> segment.origin().equals("plugin"))
                         .mapToLong(Segment::size)
                         .sum()
                 / partitions.size();
@@ -201,6 +246,9 @@ class Chaos {
     @AfterEach
     void stop() throws IOException {
         threads.shutdownNow();
+        if (backup != null) {
+            backup.kill();
+        }
         if (cluster != null) {
             cluster.close();
         }
