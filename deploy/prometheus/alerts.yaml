@@ -22,6 +22,7 @@ groups:
       # different leaders. The highest age is therefore an upper bound.
       - alert: ColdlogRecordsAtRisk
         expr: max by (job, topic) (coldlog_at_risk_seconds{archived="true"}) > 24 * 3600
+          unless on (topic) coldlog_backup_lag_seconds
         for: 10m
         labels: { severity: warning }
         annotations:
@@ -87,6 +88,32 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} keeps refusing consumers, with the cause {{ $labels.cause }}."
+
+      - alert: ColdlogBackupBehind
+        expr: coldlog_backup_lag_seconds > 60
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The backup of {{ $labels.topic }} is over a minute behind.
+
+      - alert: ColdlogBackupFailing
+        expr: >
+          max by (instance) (coldlog_backup_failing_partitions) > 0
+          or max by (instance) (coldlog_backup_failing_tasks) > 0
+          or max by (instance) (coldlog_backup_checkpoint_age_seconds) > 60
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} keeps failing to back up the cluster."
+
+      # A process that misses offsets at its start has no earlier sample, so `increase` would not see them.
+      - alert: ColdlogBackupMissedOffsets
+        expr: >
+          coldlog_backup_missed_offsets_total > 0
+          unless coldlog_backup_missed_offsets_total == coldlog_backup_missed_offsets_total offset 1h
+        labels: { severity: critical }
+        annotations:
+          summary: Kafka deleted records of {{ $labels.topic }} before they were backed up.
 
       - alert: ColdlogMirrorFailing
         expr: coldlog_mirror_failing == 1

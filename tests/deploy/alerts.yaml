@@ -169,3 +169,34 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: a }
             exp_annotations: { summary: "a cannot write to its disk cache." }
+  - interval: 1m
+    input_series:
+      - { series: 'coldlog_at_risk_seconds{instance="a",topic="current",archived="true"}', values: '86401+60x90' }
+      - { series: 'coldlog_backup_lag_seconds{instance="b",topic="current"}', values: '3x90' }
+      - { series: 'coldlog_backup_lag_seconds{instance="b",topic="late"}', values: '0+60x90' }
+      - { series: 'coldlog_backup_failing_partitions{instance="b",topic="late"}', values: '2x90' }
+      - { series: 'coldlog_backup_failing_tasks{instance="c"}', values: '0x90' }
+      - { series: 'coldlog_backup_checkpoint_age_seconds{instance="c"}', values: '3x90' }
+      - { series: 'coldlog_backup_checkpoint_age_seconds{instance="d"}', values: '0+60x90' }
+      - { series: 'coldlog_backup_missed_offsets_total{instance="b",topic="late"}', values: '5x90' }
+      - { series: 'coldlog_backup_missed_offsets_total{instance="b",topic="current"}', values: '0x90' }
+    alert_rule_test:
+      - { alertname: ColdlogRecordsAtRisk, eval_time: 15m, exp_alerts: [] }
+      - alertname: ColdlogBackupBehind
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: b, topic: late }
+            exp_annotations: { summary: "The backup of late is over a minute behind." }
+      - alertname: ColdlogBackupFailing
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: b }
+            exp_annotations: { summary: "b keeps failing to back up the cluster." }
+          - exp_labels: { severity: critical, instance: d }
+            exp_annotations: { summary: "d keeps failing to back up the cluster." }
+      - alertname: ColdlogBackupMissedOffsets
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: b, topic: late }
+            exp_annotations: { summary: "Kafka deleted records of late before they were backed up." }
+      - { alertname: ColdlogBackupMissedOffsets, eval_time: 90m, exp_alerts: [] }

@@ -27,8 +27,11 @@ async fn every_metric_that_is_named_exists_and_every_metric_and_alert_is_documen
     archive.node().run(&["pause", "orders"]).await.succeeded();
     let documented = words_beginning("coldlog_", &text("docs/reference/monitoring.md"));
     let mut log = Log::with_records("orders", 20);
-    // This metric needs a broker and Debezium, so a test in tests/kafka checks that it is served.
-    let mut served = BTreeSet::from(["coldlog_mirror_source_silence_seconds".to_owned()]);
+    // These metrics need a broker, so tests in tests/kafka check that they are served.
+    let of_backup = ["lag_offsets", "lag_seconds", "failing_partitions", "missed_offsets_total"];
+    let mut served = BTreeSet::from(of_backup.map(|name| format!("coldlog_backup_{name}")));
+    served.insert("coldlog_mirror_source_silence_seconds".into());
+    let backup = Running::spawn(archive.node(), "backup", &["--brokers", "127.0.0.1:1", "--http", "127.0.0.1:0"]).await;
     let endpoint = archive.node().replay(&[]).await;
     endpoint.connect().await.topics().await;
     archive.seed([&Log::with_records("clicks", 10).segment(0..10)]).await;
@@ -36,6 +39,7 @@ async fn every_metric_that_is_named_exists_and_every_metric_and_alert_is_documen
     until("each documented metric", async || {
         write_partition(&sidecar.node.log_dir(), log.append(10), &[0, 10]);
         let page = sidecar.page("/metrics").await + &endpoint.page("/metrics").await + &mirror.page("/metrics").await;
+        let page = page + &backup.page("/metrics").await;
         served.extend(
             page.lines().filter(|line| !line.starts_with('#')).flat_map(|line| words_beginning("coldlog_", line)),
         );

@@ -37,6 +37,8 @@ fn unit_arguments(unit: &str, root: &Path) -> Vec<String> {
     let flags = environment.lines().find_map(|line| line.strip_prefix(&format!("{variable}="))).unwrap();
     let relocate = |word: &str| match word {
         _ if word.starts_with('/') => format!("{}{word}", root.display()),
+        // No broker listens there, and the backup waits for one.
+        "127.0.0.1:9092" => "127.0.0.1:1".into(),
         _ if word.starts_with("127.0.0.1:") => "127.0.0.1:0".into(),
         _ => word.into(),
     };
@@ -51,7 +53,7 @@ async fn each_units_command_line_becomes_ready_and_stops_cleanly() {
     let config = archive.node().with("[[tables]]\ntopics = 'orders'").set("catalog", "url", catalog).config_text();
     fs::create_dir_all(root.path().join("etc/coldlog")).unwrap();
     fs::write(root.path().join("etc/coldlog/coldlog.toml"), config).unwrap();
-    for unit in ["coldlog", "coldlog-replay", "coldlog-mirror"] {
+    for unit in ["coldlog", "coldlog-replay", "coldlog-mirror", "coldlog-backup"] {
         let arguments = unit_arguments(unit, root.path());
         let flags: Vec<&str> = arguments[1..].iter().map(String::as_str).collect();
         let process = Running::spawn(Node::new(), &arguments[0], &flags).await;
