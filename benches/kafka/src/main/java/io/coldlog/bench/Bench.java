@@ -54,6 +54,12 @@ public final class Bench {
         if (options.runs(Part.DELETION) > 0) {
             DeletionPart.run(options.segments, options.runs(Part.DELETION), results);
         }
+        for (int run = 0; run < options.runs(Part.BACKUP); run++) {
+            BackupPart.run(results);
+        }
+        for (int run = 0; run < options.runs(Part.RESTORE); run++) {
+            RestorePart.run(options.bytes, results);
+        }
         if (options.runs(Part.SCALE) > 0) {
             scale();
         }

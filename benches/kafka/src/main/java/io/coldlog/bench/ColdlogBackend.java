@@ -8,10 +8,7 @@ import io.coldlog.harness.Project;
 import io.coldlog.harness.Sidecar;
 import io.coldlog.harness.Store;
 import java.io.IOException;
-import java.nio.file.Files;
 import java.nio.file.Path;
-import java.security.SecureRandom;
-import java.util.Base64;
 import java.util.List;
 import java.util.Map;
 import java.util.Optional;
@@ -46,18 +43,12 @@ final class ColdlogBackend implements Backend {
 
     /** Writes a new key, and returns the configuration that compresses and encrypts one backlog. */
     static String compressAndEncrypt(BenchEnvironment environment, Backlog backlog) throws IOException {
-        byte[] key = new byte[32];
-        new SecureRandom().nextBytes(key);
-        Path file = Files.write(
-                environment.dir.resolve("main.key"), Base64.getEncoder().encode(key));
-        return """
-                [keys.main]
-                file = '%s'
+        return Archive.newKey(environment.dir, "main") + """
                 [[topics]]
                 match = '%s'
                 compression = 'zstd'
                 encryption_key = 'main'
-                """.formatted(file, backlog.name());
+                """.formatted(backlog.name());
     }
 
     @Override

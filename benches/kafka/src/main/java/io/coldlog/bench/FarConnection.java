@@ -54,6 +54,9 @@ final class FarConnection {
 
     private void answer(String head) throws IOException, InterruptedException {
         RequestHead request = RequestHead.parse(head);
+        if (!String.valueOf(request.target().getQuery()).contains("partNumber=")) {
+            store.requestsWithoutParts.increment();
+        }
         Thread.sleep(store.delayMs(request));
         requests.restart();
         replies.restart();

@@ -6,6 +6,7 @@ import java.net.InetSocketAddress;
 import java.net.URI;
 import java.nio.channels.ServerSocketChannel;
 import java.util.concurrent.atomic.AtomicInteger;
+import java.util.concurrent.atomic.LongAdder;
 
 /**
  * An S3 endpoint on loopback that behaves like a store in a cloud: it delays each request, and limits the bandwidth of
@@ -18,6 +19,9 @@ final class FarStore {
 
     final InetSocketAddress minio;
     final ObjectFiles files = new ObjectFiles();
+    /** Counts every request but the uploads of parts. */
+    final LongAdder requestsWithoutParts = new LongAdder();
+
     private final ServerSocketChannel listener;
     /** Counts the GETs while the slow tail is on, and is null otherwise. */
     private volatile AtomicInteger slowTailGets;

@@ -27,6 +27,8 @@ enum Part {
     MIRROR,
     CDC,
     DELETION,
+    BACKUP,
+    RESTORE,
     SCALE;
 
     /** The contestants that run this part on their own archives. The other parts set up their own servers. */

@@ -70,6 +70,11 @@ final class Targets {
         absolute(DeletionPart.FIRST_WRITE, atMost(5));
         absolute(DeletionPart.ENDPOINT_DELAY, atMost(75));
         scaled(CdcApplyTime.SECONDS, atMost(2));
+        absolute(BackupPart.P99, atMost(10));
+        absolute(BackupPart.MEMORY, atMost(512));
+        absolute(BackupPart.REQUESTS, atMost(5));
+        absolute(RestorePart.SECONDS, atMost(30));
+        scaled(RestorePart.SECONDS, atMost(1.5));
     }
 
     private void compareWithPeer(String peer, boolean isTuned) {
