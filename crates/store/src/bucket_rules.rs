@@ -2,8 +2,7 @@
 
 use coldlog_common::error::Error;
 
-/// The keys of an archive begin with one of these, after the store's prefix.
-const ARCHIVE_PREFIXES: [&str; 5] = ["archive", "control/", "data/", "groups/", "index/"];
+use crate::prefixes::DIRECTORIES;
 
 /// What a store's server has revealed about the bucket.
 #[derive(Default)]
@@ -42,7 +41,7 @@ impl BucketReview {
 
 /// Returns true if a rule for the keys that begin with `rule_prefix` applies to any object of the archive.
 pub(crate) fn affects_archive(rule_prefix: &str, store_prefix: &str) -> bool {
-    let mut prefixes = ARCHIVE_PREFIXES.iter().map(|prefix| format!("{store_prefix}{prefix}"));
+    let mut prefixes = DIRECTORIES.iter().chain(&["archive"]).map(|prefix| format!("{store_prefix}{prefix}"));
     prefixes.any(|prefix| prefix.starts_with(rule_prefix) || rule_prefix.starts_with(&prefix))
 }
 
@@ -57,9 +56,14 @@ mod tests {
 
     #[test]
     fn a_rule_affects_the_archive_if_their_prefixes_overlap() {
-        for (rule, expected) in
-            [("", true), ("pro", true), ("prod/data/_a_", true), ("prod/uploads/", false), ("production/", false)]
-        {
+        for (rule, expected) in [
+            ("", true),
+            ("pro", true),
+            ("prod/data/_a_", true),
+            ("prod/backup/", true),
+            ("prod/uploads/", false),
+            ("production/", false),
+        ] {
             assert_eq!(affects_archive(rule, "prod/"), expected, "{rule}");
         }
     }

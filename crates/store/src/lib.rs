@@ -31,6 +31,7 @@ mod open;
 #[cfg(feature = "opendal")]
 mod opendal;
 mod parts;
+mod prefixes;
 mod read_only;
 #[cfg(feature = "rest")]
 pub mod rest;

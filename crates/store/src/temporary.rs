@@ -5,7 +5,7 @@ use coldlog_common::{
     runtime,
 };
 
-use crate::{Filter, NameVisitor, Store, UnfinishedUpload};
+use crate::{Filter, NameVisitor, Store, UnfinishedUpload, prefixes};
 
 const TEMPORARY_PREFIX: &str = ".tmp-";
 
@@ -28,7 +28,7 @@ pub async fn find_files<F>(store: &dyn Store, list_all: impl Fn(String) -> F) ->
 where
     F: Future<Output = Result<Vec<String>>>,
 {
-    let mut directories = ["data/", "index/", "control/"].map(String::from).to_vec();
+    let mut directories = prefixes::DIRECTORIES.map(String::from).to_vec();
     let mut keys = Vec::new();
     while let Some(directory) = directories.pop() {
         for name in list_all(directory.clone()).await.context(&directory)? {

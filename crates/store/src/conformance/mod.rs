@@ -180,8 +180,15 @@ async fn status_reports_size_and_modification_time(store: &dyn Store) -> Result<
 }
 
 async fn an_abandoned_write_can_be_discarded(store: &dyn Store) -> Result<()> {
+    for key in ["data/_a_/abandoned.log", "backup/data/1700000000000-abandoned"] {
+        abandon_and_discard(store, key).await?;
+    }
+    Ok(())
+}
+
+async fn abandon_and_discard(store: &dyn Store, key: &str) -> Result<()> {
     let stalled = stream::iter(parts()).take(2).map(Ok).chain(stream::pending());
-    let mut write = store.put_parts("data/_a_/abandoned.log", stalled.boxed());
+    let mut write = store.put_parts(key, stalled.boxed());
     let appears = async {
         loop {
             match store.list_unfinished().await? {

@@ -15,7 +15,7 @@ use tokio::runtime::Handle;
 use super::{opendal_error, swift, webhdfs::WebHdfsWriter};
 use crate::{
     BucketReview, Chunks, Download, Filter, NameVisitor, ObjectStatus, OpendalLocation, OpendalService, RetryPolicy,
-    Store, StoreFailure, UnfinishedUpload, temporary,
+    Store, StoreFailure, UnfinishedUpload, prefixes, temporary,
 };
 
 /// The limit of one step of a write, in request timeouts. A step has up to two requests, which the transport retries.
@@ -136,8 +136,8 @@ impl OpendalStore {
         pending.aborts_on_drop = self.location.service != OpendalService::Swift;
         with_timeout(limit, async { writer.close().await.map_err(failed) }).await?;
         pending.aborts_on_drop = false;
-        // Outside `data/`, another writer may replace the object before its size is read.
-        if key.starts_with("data/") { self.require_size(&path, size).await } else { Ok(()) }
+        // Elsewhere, another writer may replace the object before its size is read.
+        if prefixes::may_be_large(key) { self.require_size(&path, size).await } else { Ok(()) }
     }
 
     /// No checksum is sent, and the broker deletes its copy of a segment once the write returns.

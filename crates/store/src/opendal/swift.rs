@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use coldlog_common::error::Result;
 
 use super::{opendal_error, store::OpendalStore};
-use crate::{Store, UnfinishedUpload};
+use crate::{Store, UnfinishedUpload, prefixes};
 
 const SEGMENTS: &str = ".segments/";
 /// The length of what opendal appends to an object's name to name a segment: a UUID, `/` and 8 digits.
@@ -46,9 +46,11 @@ impl OpendalStore {
         self.visit_paths(&format!("{SEGMENTS}{root}"), None, true, &mut add_segment).await?;
         let mut listed = BTreeSet::new();
         let mut add_object = |found: &str, _| listed.extend(found.strip_prefix(&root).map(String::from));
-        self.visit_paths(&self.path("data/"), None, true, &mut add_object).await?;
-        // An archive that is nested in this one's prefix has keys outside `data/`.
-        newest_ms.retain(|key, newest| *newest < before_ms && key.starts_with("data/") && !listed.contains(key));
+        for directory in prefixes::LARGE_OBJECTS {
+            self.visit_paths(&self.path(directory), None, true, &mut add_object).await?;
+        }
+        // An archive that is nested in this one's prefix has keys outside those directories.
+        newest_ms.retain(|key, newest| *newest < before_ms && prefixes::may_be_large(key) && !listed.contains(key));
         Ok(newest_ms.into_iter().map(|(key, since_ms)| UnfinishedUpload { key, upload_id: None, since_ms }).collect())
     }
 

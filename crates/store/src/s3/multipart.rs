@@ -5,7 +5,7 @@ use bytes::Bytes;
 use coldlog_common::error::{Context, Error, Kind, Result, bail};
 
 use super::{S3Store, error::s3_error, to_millis};
-use crate::{Chunks, UnfinishedUpload, parts::send_in_parallel};
+use crate::{Chunks, UnfinishedUpload, parts::send_in_parallel, prefixes};
 
 pub async fn put(s3: &S3Store, key: &str, parts: Chunks<'_>) -> Result<()> {
     let mut upload = MultipartUpload::start(s3, key).await?;
@@ -128,7 +128,7 @@ async fn list_under(s3: &S3Store, prefix: &str) -> Result<Vec<UnfinishedUpload>>
             let key = upload
                 .key()?
                 .strip_prefix(&*s3.prefix)
-                .filter(|key| key.starts_with("data/_") || key.starts_with("control/"))?;
+                .filter(|key| prefixes::is_own_large_object(key) || key.starts_with("control/"))?;
             Some(UnfinishedUpload {
                 key: key.into(),
                 upload_id: upload.upload_id.clone(),
