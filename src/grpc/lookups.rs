@@ -57,7 +57,9 @@ impl Services {
             if let Some(found) = found.as_ref().filter(|_| will_read) {
                 self.node.cache.prepare_seek(&replica.partition, found.entry, offset, u64::MAX);
             }
+            let clone_start = found.is_none().then(|| replica.partition.start_of_clone()).flatten();
             Ok(v1::FindSegmentResponse {
+                log_start: clone_start.filter(|start| offset < *start).map(|start| start.0),
                 found: found.map(|found| stored_segment(&replica, &table, found)),
                 same_until: if with_aborts { offset.0 } else { table.match_end(epoch, offset).0 },
             })

@@ -159,8 +159,13 @@ pub async fn plan(node: &Node, client: &KafkaClient, options: &RestoreOptions) -
             Vec::from_iter(absent).join(", ")
         ));
     }
-    // A cluster that gets single topics back still has its ACLs and quotas, which may have changed on purpose.
-    let access = newest.filter(|checkpoint| checkpoint.cluster != target.id || options.patterns.is_empty());
+    // A cluster that is in use has its own ACLs and quotas, which may have changed on purpose.
+    let of_other_cluster = newest.filter(|checkpoint| checkpoint.cluster != target.id);
+    let is_new = former_owner.is_some() || target.topics.is_empty() && of_other_cluster.is_some();
+    let access = newest.filter(|_| is_new || options.patterns.is_empty());
+    if of_other_cluster.is_some_and(|it| access.is_none() && !(it.acls.is_empty() && it.quotas.is_empty())) {
+        losses.push("The old cluster's ACLs and quotas are not restored, because this one already has topics.".into());
+    }
     let acls = access.map(|it| it.acls.clone()).unwrap_or_default();
     if !acls.is_empty() && !client.has_authorizer(any_broker(&target)?).await? {
         bail!(

@@ -8,7 +8,7 @@ use std::{collections::BTreeSet, ops::Range, sync::Arc};
 use coldlog_common::error::{Context, Error, Kind, Result, bail};
 use coldlog_format::{
     kafka::{LeaderEpoch, Offset, PartitionId, Uuid, epochs::Epochs},
-    segment::{DeleteReason, Entry, IndexName, LogStart, PartitionFact, SegmentKey, layout},
+    segment::{DeleteReason, Entry, IndexName, LogStart, Origin, PartitionFact, SegmentKey, layout},
 };
 use futures::{FutureExt, future::BoxFuture};
 use serde::{Deserialize, Serialize};
@@ -90,6 +90,14 @@ impl Partition {
         Some((source.clone(), found.key))
     }
 
+    /// Returns the first offset of a clone that its source has not deleted, according to the last listing. Returns
+    /// `None` if the partition is no clone.
+    pub fn start_of_clone(&self) -> Option<Offset> {
+        let attachment = self.attached_history().map(|it| &it.attachment).filter(|it| it.archive.is_some())?;
+        let first = self.cached_view().live().map(|entry| entry.key).find(SegmentKey::is_attached);
+        Some(first.map_or(attachment.offsets.end, |key| key.start))
+    }
+
     /// Lists the earlier partition, and returns the entries to add to this view. The future is boxed because the
     /// earlier partition may have an attachment too.
     pub(super) fn attached_names<'a>(&'a self, view: &'a IndexView) -> BoxFuture<'a, Result<Vec<IndexName>>> {
@@ -119,6 +127,24 @@ impl Partition {
                 has_aborts: true,
                 ..*entry
             };
+            // Without these segments, Kafka would move its log start past them for good.
+            let is_missed = |entry: &&Entry| {
+                let key = attach(entry).key;
+                entry.origin == Origin::Plugin
+                    && key.start < attachment.offsets.end
+                    && key.end > attachment.offsets.start
+                    && !view.facts().kafka_starts().iter().any(|start| start.covers(&key))
+            };
+            if let Some(lost) = source_view.lost_entries.iter().find(is_missed) {
+                bail!(
+                    DataLoss,
+                    "{} was restored from topic id {}, whose index has lost the segment from offset {}; run `coldlog \
+                     verify --repair` on that topic's archive",
+                    self.id,
+                    source.id.topic_id,
+                    lost.key.start
+                );
+            }
             // Kafka's delete also removes the earlier segment, so its entry stays until that is done. Another archive
             // is never changed, so there the log start must hide the entry after its tombstone has expired.
             let is_needed = |entry: &Entry| match (view.tombstone(&entry.key), &attachment.archive) {

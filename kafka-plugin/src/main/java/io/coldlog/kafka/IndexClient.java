@@ -71,6 +71,9 @@ final class IndexClient {
                 .setWillRead(search == Search.SEGMENT_TO_READ);
         FindSegmentResponse reply = query(SegmentsGrpc.getFindSegmentMethod(), request.build(), partition);
         if (!reply.hasFound()) {
+            if (reply.hasLogStart() && search == Search.SEGMENT_TO_READ) {
+                CloneLogStart.advance(partition.id, reply.getLogStart());
+            }
             return Optional.empty();
         }
         RemoteLogSegmentMetadata segment = Segments.fromProto(partition.id, reply.getFound());

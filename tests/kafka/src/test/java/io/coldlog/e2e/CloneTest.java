@@ -21,6 +21,7 @@ import io.coldlog.harness.Topic;
 import io.coldlog.harness.Workload;
 import java.nio.file.Files;
 import java.nio.file.Path;
+import java.time.Duration;
 import java.time.Instant;
 import java.util.ArrayList;
 import java.util.List;
@@ -30,18 +31,23 @@ import java.util.concurrent.FutureTask;
 import java.util.stream.Stream;
 import org.apache.kafka.clients.admin.NewTopic;
 import org.apache.kafka.clients.admin.OffsetSpec;
+import org.apache.kafka.clients.consumer.KafkaConsumer;
 import org.apache.kafka.clients.consumer.OffsetAndMetadata;
+import org.apache.kafka.common.quota.ClientQuotaAlteration;
+import org.apache.kafka.common.quota.ClientQuotaEntity;
+import org.apache.kafka.common.quota.ClientQuotaFilter;
+import org.apache.kafka.common.serialization.ByteArrayDeserializer;
 import org.junit.jupiter.api.AfterAll;
 import org.junit.jupiter.api.BeforeAll;
 import org.junit.jupiter.api.MethodOrderer.OrderAnnotation;
 import org.junit.jupiter.api.Order;
+import org.junit.jupiter.api.Tag;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.TestMethodOrder;
-import org.junit.jupiter.api.condition.EnabledIfSystemProperty;
 import org.junit.jupiter.api.io.TempDir;
 
 /** Restores single topics of a running cluster: into a second cluster with {@code --from}, and into its own. */
-@EnabledIfSystemProperty(named = "harness.store", matches = "directory", disabledReason = "make test-full runs it")
+@Tag("long")
 @TestMethodOrder(OrderAnnotation.class)
 class CloneTest {
     private static final Map<String, String> READ_COMMITTED = Map.of("isolation.level", "read_committed");
@@ -155,6 +161,60 @@ class CloneTest {
 
     @Test
     @Order(3)
+    void aClonesLogStartFollowsTheDeletionsInItsSource() throws Exception {
+        Topic topic = Topic.create(source.broker(), "shrinking", Map.of());
+        List<Entry> records = Workload.produce(topic, 3000);
+        topic.offload();
+        clone.archive().run(restore(clone, "shrinking", from));
+        Topic copy = topic.on(clone.broker());
+        long second = source.archive().segments("shrinking").get(1).startOffset();
+
+        String oldest = source.archive().objects("shrinking", ".live").get(0);
+        Files.delete(source.dir().resolve("store").resolve(oldest));
+        String lost = clone.archive().failure("cat", "shrinking");
+        assertTrue(lost.contains("has lost the segment from offset 0"), lost);
+        source.archive().run("verify", "shrinking", "--repair");
+        clone.archive().assertCat(records, "shrinking");
+
+        topic.deleteRecordsBefore(second);
+        Await.until(
+                "Kafka to delete the first segment",
+                () -> source.archive().objects("shrinking", ".log").stream()
+                        .noneMatch(name -> name.contains("/%020d".formatted(0))));
+        assertEquals(second, firstOffsetRead(copy));
+        Replay.assertFrom(copy, second, records.subList((int) second, records.size()), Map.of());
+
+        List<Entry> own = Workload.produce(copy, 10);
+        topic.delete();
+        Await.until(
+                "Kafka to delete every segment",
+                () -> source.archive().objects("shrinking", ".log").isEmpty());
+        // The sidecar would go on serving the segments that it has cached.
+        clone.sidecar().kill();
+        clone.startSidecar();
+        Await.until(
+                "the clone to start at its own records",
+                () -> firstOffsetRead(copy) == own.get(0).offset());
+        Replay.assertFrom(copy, own.get(0).offset(), own, Map.of());
+    }
+
+    /** Returns the first offset that a new consumer with {@code auto.offset.reset=earliest} gets. */
+    private static long firstOffsetRead(Topic topic) throws Exception {
+        Map<String, Object> settings =
+                Map.of("bootstrap.servers", topic.broker().bootstrap(), "auto.offset.reset", "earliest");
+        try (var consumer = new KafkaConsumer<>(settings, new ByteArrayDeserializer(), new ByteArrayDeserializer())) {
+            consumer.assign(List.of(topic.partition()));
+            List<Long> offsets = new ArrayList<>();
+            Await.until("a record of " + topic.name(), () -> {
+                consumer.poll(Duration.ofMillis(100)).forEach(record -> offsets.add(record.offset()));
+                return !offsets.isEmpty();
+            });
+            return offsets.get(0);
+        }
+    }
+
+    @Test
+    @Order(4)
     void aDeletedTopicComesBackAtAnEarlierTimeAndItsMirrorGoesOn() throws Exception {
         Topic topic = Topic.create(source.broker(), "orders", Map.of("retention.ms", "604800000"));
         Archive archive = source.archive();
@@ -209,7 +269,7 @@ class CloneTest {
     }
 
     @Test
-    @Order(4)
+    @Order(5)
     void kafkasOwnMetadataManagerDownloadsTheHistory() throws Exception {
         Topic topic = Topic.create(source.broker(), "history", Map.of());
         List<Entry> records = new ArrayList<>(Workload.produce(topic, OrderGenerator.ofYesterday(), 3000));
@@ -230,7 +290,7 @@ class CloneTest {
     }
 
     @Test
-    @Order(5)
+    @Order(6)
     void thePlanFindsAGapAndLeavesRetentionOffForExpiredRecords() throws Exception {
         var settings = Map.of("remote.storage.enable", "false", "retention.ms", "3600000");
         Topic topic = Topic.create(source.broker(), "gapped", settings);
@@ -245,6 +305,11 @@ class CloneTest {
         }
         var gapped = Map.of(topic.partition(), new OffsetAndMetadata(5));
         source.broker().admin().alterConsumerGroupOffsets("slow", gapped).all().get();
+        var quota = new ClientQuotaAlteration(
+                new ClientQuotaEntity(Map.of(ClientQuotaEntity.CLIENT_ID, "slow")),
+                List.of(new ClientQuotaAlteration.Op("consumer_byte_rate", 1e6)));
+        source.broker().admin().alterClientQuotas(List.of(quota)).all().get();
+        Await.until("the quota", () -> hasQuotas(source));
         source.archive().run(backUpOnce("gapped"));
         List<String> entries = source.archive().objects("gapped", ".live");
         Files.delete(source.dir().resolve("store").resolve(entries.get(1)));
@@ -254,11 +319,17 @@ class CloneTest {
         String report = clone.archive().text(restore(clone, "gapped", from, "--skip-gaps"));
         assertTrue(report.contains("Offsets 0 to 19 of gapped-0 are not restored"), report);
         assertTrue(report.contains("--topic gapped --add-config retention.ms=3600000"), report);
+        assertTrue(report.contains("ACLs and quotas are not restored") && !hasQuotas(clone), report);
         Topic copy = topic.on(clone.broker());
         assertEquals(20, copy.offset(OffsetSpec.earliest()));
         var group = clone.broker().admin().listConsumerGroupOffsets("slow").partitionsToOffsetAndMetadata();
         assertEquals(20, group.get().get(topic.partition()).offset());
         Replay.assertFrom(copy, 20, records.subList(20, 40), Map.of());
+    }
+
+    private static boolean hasQuotas(SingleBrokerStack stack) throws Exception {
+        var quotas = stack.broker().admin().describeClientQuotas(ClientQuotaFilter.all());
+        return !quotas.entities().get().isEmpty();
     }
 
     private static String[] backUpOnce(String topic) {
