@@ -109,7 +109,7 @@ impl Follower {
         let Some(followed) = self.partitions.get_mut(&id) else { return };
         followed.cursor.take_if(|cursor| {
             cursor.version_checked_ms = now_ms();
-            view.is_ok_and(|view| view.version().version > cursor.position.version)
+            view.is_ok_and(|view| view.facts().complete_version() > cursor.position.version)
         });
     }
 

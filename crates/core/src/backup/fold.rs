@@ -33,7 +33,7 @@ use crate::{
 /// The most bytes that are downloaded at once, and so the size of the temporary file and of the largest folded segment.
 const SPOOL_BYTES: u64 = 1 << 30;
 const PARALLEL_LISTINGS: usize = 16;
-const PARALLEL_UPLOADS: usize = 3;
+const PARALLEL_UPLOADS: usize = 8;
 const PARALLEL_DELETES: usize = 8;
 
 /// Folds bundles.

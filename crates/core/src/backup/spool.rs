@@ -16,7 +16,7 @@ use futures::{StreamExt, stream};
 
 use crate::index::Archive;
 
-const PARALLEL_READS: usize = 4;
+const PARALLEL_READS: usize = 8;
 /// Segments that are closer than this are downloaded in one request.
 const MAX_SKIPPED_BYTES: u64 = 256 << 10;
 
@@ -47,7 +47,10 @@ impl Spool {
                 {
                     last.end = range.end
                 }
-                _ => requests.push((segment.bundle.id, segment.bundle.store, range)),
+                // A large segment is downloaded in parts, which then follow each other in the file.
+                _ => requests.extend(range.clone().step_by(PART_BYTES).map(|start| {
+                    (segment.bundle.id, segment.bundle.store, start..range.end.min(start + PART_BYTES as u64))
+                })),
             }
         }
         let path = directory.to_owned();
@@ -96,6 +99,9 @@ impl Spool {
         let found = self.ranges.range(..=(bundle, range.start)).next_back().filter(|((id, _), _)| *id == bundle);
         let ((_, start), position) =
             found.ok_or_else(|| Error::new(Kind::Invalid, "the segment was not downloaded"))?;
+        for (_, part) in self.ranges.range((bundle, *start)..(bundle, range.end)) {
+            part.clone()?;
+        }
         let position = position.clone()? + (range.start - start);
         let file = self.file.clone();
         Ok(move || {

@@ -180,6 +180,11 @@ impl PartitionFacts {
         }
     }
 
+    /// Returns the highest complete log version.
+    pub fn complete_version(&self) -> LogVersion {
+        self.version(|_| true).version
+    }
+
     /// Returns the highest complete log version or, if that version has no segments, a later partial one.
     pub(super) fn version(&self, has_segments: impl Fn(LogVersion) -> bool) -> CurrentVersion {
         let recorded = self.facts.iter().rev().map_while(|fact| match *fact {

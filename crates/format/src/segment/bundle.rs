@@ -1,7 +1,7 @@
 //! Builds, encodes and decodes bundles. A bundle is one data object with small segments of many partitions, and a
 //! manifest that lists them.
 
-use std::{fmt, ops::Range};
+use std::{collections::VecDeque, fmt, ops::Range};
 
 use bytes::Bytes;
 use coldlog_common::error::{Error, Kind, Result, bail};
@@ -132,18 +132,30 @@ impl Bundle {
     }
 
     /// Validates and encodes the batches, and appends them to `data`, which holds the data object so far. Partitions
-    /// must be added in ascending order. A failure changes nothing.
+    /// must be added in ascending order. After a failure, `data` must be discarded.
     pub fn add(&mut self, batches: Batches, mut encoder: BlockEncoder, data: &mut Vec<u8>) -> Result<()> {
         let key = batches.key();
-        let log = batches.chunks.concat();
+        let size = batches.size();
+        let position = data.len();
         let mut scanner = LogScanner::new(key.offsets());
         let mut blocks = BlockTable::default();
-        let mut encoded = Vec::new();
-        for block in log.chunks(BLOCK_BYTES as usize) {
-            let precompressed = scanner.feed(block)?;
-            let block = encoder.encode_block(block.to_vec(), precompressed)?;
+        // Each chunk is freed once it is encoded, because one partition can fill a whole bundle.
+        let mut chunks = VecDeque::from(batches.chunks);
+        for start in (0..size).step_by(BLOCK_BYTES as usize) {
+            let length = BLOCK_BYTES.min(size - start) as usize;
+            let mut block = Vec::with_capacity(length);
+            while block.len() < length
+                && let Some(chunk) = chunks.front_mut()
+            {
+                block.extend_from_slice(&chunk.split_to(chunk.len().min(length - block.len())));
+                if chunk.is_empty() {
+                    chunks.pop_front();
+                }
+            }
+            let precompressed = scanner.feed(&block)?;
+            let block = encoder.encode_block(block, precompressed)?;
             blocks.push(&block);
-            encoded.push(block);
+            data.extend_from_slice(&block);
         }
         let scan = scanner.finish()?;
         let epochs = batches.history.within(key.offsets());
@@ -158,8 +170,8 @@ impl Bundle {
             version_source: batches.version.source,
             max_timestamp: scan.max_timestamp,
             has_aborts: scan.transactions.has_aborts(),
-            size: log.len().try_into().map_err(too_large)?,
-            position: data.len().try_into().map_err(too_large)?,
+            size: size.try_into().map_err(too_large)?,
+            position: position.try_into().map_err(too_large)?,
             stored_size: blocks.bytes().try_into().map_err(too_large)?,
             meta_size: 0,
         };
@@ -169,7 +181,6 @@ impl Bundle {
         let description = BrokerMetadata { epochs, history: batches.history, broker_id: -1, indexes };
         let meta = StoredMeta::build(entry, description, scan, blocks, encoder)?.encode();
         stored.meta_size = meta.len().try_into().map_err(too_large)?;
-        encoded.iter().for_each(|block| data.extend_from_slice(block));
         data.extend_from_slice(&meta);
         let PartitionId { topic, topic_id, .. } = batches.partition;
         match self.topics.last_mut().filter(|(name, id, _)| (name, *id) == (&topic, topic_id)) {

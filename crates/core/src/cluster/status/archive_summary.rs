@@ -12,13 +12,15 @@ use futures::{StreamExt, stream};
 
 use crate::{
     cluster::PartitionName,
-    index::{Archive, Index, Partition},
+    index::{Archive, BundleListing, Index, Partition},
     read::Reader,
 };
 
 const PARALLEL_TOPICS: usize = 4;
 const PARALLEL_LISTINGS: usize = 16;
 const LISTING_TIMEOUT: Duration = Duration::from_secs(120);
+/// Up to this size, the bundles' manifests stay in a sidecar's memory, so that the next status need not read them.
+const MAX_CACHED_BUNDLED_SEGMENTS: usize = 50_000;
 
 /// The summaries of all archived partitions, by topic name. The outer `None` means that the topic names could not be
 /// listed, and a topic's `None` means that this topic could not be listed.
@@ -76,6 +78,11 @@ impl ArchiveSummary {
         };
         if let Err(error) = with_timeout(LISTING_TIMEOUT, list_all).await {
             problems.push(format!("cannot list the archive: {error}"));
+        }
+        let bundles = &archive.objects.bundles;
+        let cached = |listing: Arc<BundleListing>| listing.bundles.values().map(|it| it.segment_count()).sum();
+        if bundles.cached().map_or(0, cached) > MAX_CACHED_BUNDLED_SEGMENTS {
+            bundles.forget();
         }
         summary
     }
@@ -142,7 +149,7 @@ async fn list_topic(
     topic: &Topic,
 ) -> Result<Vec<(PartitionName, Result<PartitionSummary>)>> {
     // A new `Index` has no cached listings, so the result is current. Dropping it afterwards frees the listings.
-    let partitions = Index::new(archive.clone()).current_partitions_named(topic).await?;
+    let partitions = Index::with_bundles(archive.clone()).current_partitions_named(topic).await?;
     let list = |partition: Arc<Partition>| async move {
         ((&partition.id).into(), summarize(reader, &partition).await.context(&partition.id))
     };

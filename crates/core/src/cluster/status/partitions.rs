@@ -52,10 +52,7 @@ impl ClusterSnapshot<'_> {
             && reported.upload_error.is_none();
         let backup = reported.backup.filter(|_| is_enabled);
         let backed_up = backup.filter(|backup| backup.error.is_none()).and_then(|backup| backup.at_risk);
-        // The listing of the index lacks what the backup has in its bundles.
-        let backup_end = backup.and_then(|backup| backup.end).map_or(0, |end| end.0);
         let archived = summary.and_then(|summary| summary.offsets);
-        let archived = archived.map(|archived| v1::OffsetRange { end: archived.end.max(backup_end), ..archived });
         let is_only_backed_up = backup.is_some() && (is_untiered || replicas.is_empty());
         let mut gaps = summary.map(|summary| summary.gaps.clone()).unwrap_or_default();
         // If the brokers' logs start after the archive ends, the offsets in between were deleted without being

@@ -5,7 +5,7 @@ import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
-import com.google.gson.JsonElement;
+import com.google.gson.JsonObject;
 import io.coldlog.harness.Archive;
 import io.coldlog.harness.Await;
 import io.coldlog.harness.Backup;
@@ -25,7 +25,9 @@ import java.time.Duration;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
+import java.util.Random;
 import org.junit.jupiter.api.BeforeEach;
+import org.junit.jupiter.api.Tag;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.extension.ExtendWith;
 import org.junit.jupiter.api.io.TempDir;
@@ -76,8 +78,13 @@ class BackupTest {
                 assertTrue(metrics.contains("coldlog_backup_" + name + "{topic=\"backup-tail\"} 0"), metrics);
             }
             archive.run("verify", "--deep");
-            JsonElement status = archive.status().getAsJsonArray("topics").get(0);
-            assertEquals("backed-up", status.getAsJsonObject().get("state").getAsString());
+            JsonObject status = archive.status().getAsJsonArray("topics").get(0).getAsJsonObject();
+            assertEquals("backed-up", status.get("state").getAsString());
+            assertEquals(
+                    archive.segments(topic.name()).stream()
+                            .mapToLong(Archive.Segment::storedSize)
+                            .sum(),
+                    status.getAsJsonObject("figures").get("archived_bytes").getAsLong());
 
             var viaEndpoint = Map.of("bootstrap.servers", endpoint.address(), "isolation.level", "read_committed");
             try (var waiting = Replay.consumer(topic, 0, viaEndpoint);
@@ -102,6 +109,23 @@ class BackupTest {
         archive.assertCat(records, topic.name());
         assertNothingIsPlaintext(records.get(0));
         archive.run("verify", "--deep");
+    }
+
+    @Test
+    void aBacklogThatIsLargerThanOneDownloadIsFoldedWhole() throws Exception {
+        Topic topic = Topic.create(
+                broker, "backup-backlog", Map.of("remote.storage.enable", "false", "segment.bytes", "67108864"));
+        List<Entry> records = Workload.produce(topic, BackupTest::large, 300);
+        archive.run(once(topic));
+        assertEquals(1, store.keys("backup/bundles/").size());
+        assertTrue(archive.segments(topic.name()).get(0).size() > 16 << 20);
+        archive.assertCat(records, topic.name());
+    }
+
+    private static Entry large(long number, long offset) {
+        byte[] value = new byte[60_000];
+        new Random(number).nextBytes(value);
+        return Entry.of(offset, 1_700_000_000_000L, null, value, List.of());
     }
 
     @Test
@@ -176,6 +200,58 @@ class BackupTest {
             return archive.objects(expiring.name(), ".log").isEmpty();
         });
         archive.assertCat(records, topic.name(), "--to", "10");
+    }
+
+    @Test
+    @Tag("long")
+    void aTopicWhoseStoreIsDownDelaysNoOtherAndCatchesUp() throws Exception {
+        Topic cold = Topic.create(broker, "backup-isolated-cold", UNTIERED);
+        Topic other = Topic.create(broker, "backup-isolated-other", UNTIERED);
+        Path mount = dir.resolve("cold");
+        archive.init(
+                "[stores.cold]\nurl = '%s'\n".formatted(mount) + CustomConfigTest.rule(cold.name(), "store = 'cold'"));
+        List<Entry> delayed = Workload.produce(cold, 10);
+        List<Entry> records = Workload.produce(other, 10);
+        Path unmounted = Files.move(mount, dir.resolve("unmounted"));
+        try (Backup backup = new Backup(archive, broker.bootstrap(), dir, log, "backup-isolated-*")) {
+            backup.await("the failure to be reported", () -> archive.hasProblem("the backup of " + cold.name()));
+            archive.assertCat(records, other.name());
+            Files.move(unmounted, mount);
+            backup.awaitCaughtUp();
+            archive.assertCat(delayed, cold.name());
+        }
+    }
+
+    @Test
+    @Tag("long")
+    void aBackupLeavesALogVersionThatAnotherWriterHasReplaced() throws Exception {
+        Topic topic = Topic.create(
+                broker, "backup-replaced", Map.of("remote.storage.enable", "false", "cleanup.policy", "compact"));
+        List<Entry> records = new ArrayList<>(Workload.produce(topic, BackupTest::withOwnKey, 10));
+        try (Backup backup = follow(topic)) {
+            backup.awaitCaughtUp();
+            // This is all that remains of a writer that switched readers to its own version, and then lost its copies.
+            String marker = archive.objects(topic.name(), "").stream()
+                    .filter(key -> key.contains("/since-"))
+                    .findFirst()
+                    .orElseThrow();
+            String version = "version-%010d-%08x-%020d-%020d".formatted(1, 1, 0, 0);
+            Files.createFile(dir.resolve("store").resolve(marker).resolveSibling(version));
+            records.addAll(Workload.produce(topic, BackupTest::withOwnKey, 10));
+            backup.await(
+                    "every record to be readable",
+                    () -> archive.attempt(List.of("cat", topic.name()))
+                                    .output()
+                                    .lines()
+                                    .count()
+                            == records.size());
+            archive.assertCat(records, topic.name());
+        }
+    }
+
+    private static Entry withOwnKey(long number, long offset) {
+        byte[] key = Long.toString(number).getBytes(ISO_8859_1);
+        return Entry.of(offset, 1_700_000_000_000L, key, key, List.of());
     }
 
     @Test
