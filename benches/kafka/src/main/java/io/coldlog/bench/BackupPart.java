@@ -14,6 +14,7 @@ import java.util.Collections;
 import java.util.List;
 import java.util.Map;
 import java.util.Random;
+import java.util.concurrent.Future;
 import java.util.concurrent.FutureTask;
 import java.util.concurrent.locks.LockSupport;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
@@ -31,16 +32,24 @@ final class BackupPart {
     static final String P99 = "Backup p99 lag from produce to replay, seconds";
     static final String MEMORY = "Backup memory, MiB";
     static final String REQUESTS = "Backup requests a second, without parts of large objects: ";
-    private static final String CPU = "Backup CPU seconds per GiB: ";
-    private static final String FOLLOWING = "before the first fold";
-    private static final String FOLDING = "with one fold";
+    private static final String CPU = "Backup CPU seconds per GiB produced: ";
+    private static final String FOLD_RATE = "Backup fold rate under that load, MiB/s";
+    private static final String FOLD_REQUESTS = "Backup requests for each partition during one fold";
+    static final String FOLLOWING = "between folds";
+    private static final String FOLDING = "during a fold";
+    private static final String MANIFESTS = "backup/bundles/";
 
     private static final Backlog TOPIC = new Backlog("load", 1000, 0);
     private static final int RECORD_BYTES = 16 << 10;
-    private static final int RECORDS_PER_SECOND = (int) (50 * Backlog.MIB / RECORD_BYTES);
-    private static final int SECONDS = 100;
-    /** The backup's first fold begins a minute after its start. */
-    private static final long FOLLOWING_UNTIL_MS = 55_000;
+    private static final int MIB_PER_SECOND = 50;
+    private static final int RECORDS_PER_SECOND = (int) (MIB_PER_SECOND * Backlog.MIB / RECORD_BYTES);
+    /** The time from the backup's start to its first fold. */
+    private static final long FIRST_FOLD_MS = 60_000;
+
+    /** This is shorter than the default, under which the load would need 100 GiB of disk. */
+    private static final int FOLD_INTERVAL_S = 150;
+
+    private static final Duration MAX_FOLD_TIME = Duration.ofMinutes(4);
     /** The consumer reads one partition in this many. */
     private static final int SAMPLE_STEP = 100;
 
@@ -58,7 +67,11 @@ final class BackupPart {
             var near = new Archive(store, environment.dir.resolve("near"));
             long startedMs = System.currentTimeMillis();
             try (var backup = new Backup(
-                            far, broker.bootstrap(), environment.dir, environment.logs.resolve("backup.log"));
+                            far,
+                            broker.bootstrap(),
+                            environment.dir,
+                            environment.logs.resolve("backup.log"),
+                            "--fold-interval=" + FOLD_INTERVAL_S + "s");
                     var endpoint = new Endpoint(
                             near, environment.dir.resolve("endpoint"), environment.logs.resolve("endpoint.log"))) {
                 backup.await(
@@ -67,12 +80,47 @@ final class BackupPart {
                                 .anyMatch(each ->
                                         each.getAsJsonObject().get("partitions").getAsInt() == TOPIC.partitions()));
                 backup.awaitCaughtUp();
-                measure(results, broker, backup, endpoint.start(), startedMs + FOLLOWING_UNTIL_MS);
+                endpoint.start();
+                var usage = new FutureTask<Void>(() -> measureUsage(results, backup, store, startedMs));
+                new Thread(usage).start();
+                measureLag(results, broker, endpoint, usage);
+                usage.get();
+                results.add(MEMORY, ColdlogBackend.NAME, ProcessMemory.of(backup.process(), "VmHWM"));
             }
         }
     }
 
-    private static void measure(Results results, Broker broker, Backup backup, Endpoint endpoint, long foldAtMs)
+    /** Measures the requests and the CPU time from the end of the first fold to the end of the second. */
+    private static Void measureUsage(Results results, Backup backup, Store store, long startedMs) throws Exception {
+        Await.until("the first bundle", () -> store.keys(MANIFESTS).size() > 1);
+        awaitFold(store);
+        Usage following = Usage.of(backup);
+        long remainingMs = startedMs + FIRST_FOLD_MS + FOLD_INTERVAL_S * 1000 - System.currentTimeMillis();
+        if (remainingMs < 10_000) {
+            throw new AssertionError("the first fold ended too late to measure the time before the second");
+        }
+        Thread.sleep(remainingMs);
+        Usage folding = Usage.of(backup);
+        awaitFold(store);
+        Usage folded = Usage.of(backup);
+        folding.record(results, following, FOLLOWING);
+        folded.record(results, folding, FOLDING);
+        results.add(FOLD_RATE, ColdlogBackend.NAME, MIB_PER_SECOND * FOLD_INTERVAL_S / folded.secondsSince(folding));
+        results.add(
+                FOLD_REQUESTS, ColdlogBackend.NAME, (double) (folded.requests - folding.requests) / TOPIC.partitions());
+        return null;
+    }
+
+    /** Waits until a fold has deleted the bundles that exist now. It polls slowly, to leave MinIO to the backup. */
+    private static void awaitFold(Store store) throws Exception {
+        String oldest = Collections.min(store.keys(MANIFESTS));
+        Await.until("a fold", MAX_FOLD_TIME, () -> {
+            Thread.sleep(1000);
+            return !store.keys(MANIFESTS).contains(oldest);
+        });
+    }
+
+    private static void measureLag(Results results, Broker broker, Endpoint endpoint, Future<?> until)
             throws Exception {
         List<TopicPartition> sample = TOPIC.topicPartitions().stream()
                 .filter(partition -> partition.partition() % SAMPLE_STEP == 0)
@@ -81,44 +129,39 @@ final class BackupPart {
         List<Long> lagsMs = new ArrayList<>();
         try (var consumer = new KafkaConsumer<>(settings, new ByteArrayDeserializer(), new ByteArrayDeserializer())) {
             consumer.assign(sample);
-            var producing = new FutureTask<Void>(() -> produce(broker));
-            Usage start = Usage.of(backup);
+            var producing = new FutureTask<>(() -> produce(broker, until));
             new Thread(producing).start();
-            boolean[] isFollowing = {true};
             Await.until("every sampled record", Duration.ofMinutes(10), () -> {
                 var records = consumer.poll(Duration.ofMillis(100));
                 long nowMs = System.currentTimeMillis();
                 records.forEach(record -> lagsMs.add(nowMs - record.timestamp()));
-                if (isFollowing[0] && nowMs > foldAtMs) {
-                    isFollowing[0] = false;
-                    Usage.of(backup).record(results, start, FOLLOWING);
-                }
-                return lagsMs.size() == SECONDS * RECORDS_PER_SECOND / SAMPLE_STEP;
+                return producing.isDone() && lagsMs.size() == producing.get() / SAMPLE_STEP;
             });
-            producing.get();
-            Usage.of(backup).record(results, start, FOLDING);
         }
         Collections.sort(lagsMs);
         results.add(P99, ColdlogBackend.NAME, lagsMs.get(lagsMs.size() * 99 / 100) / 1e3);
-        results.add(MEMORY, ColdlogBackend.NAME, ProcessMemory.of(backup.process(), "VmHWM"));
     }
 
-    /** Timestamps each record with its scheduled send time, so that a stall counts against every record it delays. */
-    private static Void produce(Broker broker) {
+    /**
+     * Produces until the task is done, and returns the number of records. Each has its scheduled send time as its
+     * timestamp, so that a stall counts against every record it delays.
+     */
+    private static int produce(Broker broker, Future<?> until) {
         byte[] value = new byte[RECORD_BYTES];
         new Random(0).nextBytes(value);
         Map<String, Object> settings =
                 Map.of("bootstrap.servers", broker.bootstrap(), "linger.ms", 50, "max.request.size", 8 << 20);
+        int number = 0;
         try (var producer = new KafkaProducer<>(settings, new ByteArraySerializer(), new ByteArraySerializer())) {
             long startMs = System.currentTimeMillis();
-            for (int number = 0; number < SECONDS * RECORDS_PER_SECOND; number++) {
+            for (; !until.isDone() || number % SAMPLE_STEP != 0; number++) {
                 long dueMs = startMs + number * 1000L / RECORDS_PER_SECOND;
                 LockSupport.parkNanos(
                         Duration.ofMillis(dueMs - System.currentTimeMillis()).toNanos());
                 producer.send(new ProducerRecord<>(TOPIC.name(), number % TOPIC.partitions(), dueMs, null, value));
             }
         }
-        return null;
+        return number;
     }
 
     /** The backup's totals at one moment. */
@@ -128,9 +171,13 @@ final class BackupPart {
             return new Usage(System.nanoTime(), Minio.PROXY.requestsWithoutParts.sum(), cpu);
         }
 
+        double secondsSince(Usage start) {
+            return NANOSECONDS.toMillis(nanos - start.nanos) / 1e3;
+        }
+
         void record(Results results, Usage start, String phase) {
-            double seconds = NANOSECONDS.toMillis(nanos - start.nanos) / 1e3;
-            double gib = Math.min(seconds, SECONDS) * RECORDS_PER_SECOND * RECORD_BYTES / (1024.0 * Backlog.MIB);
+            double seconds = secondsSince(start);
+            double gib = seconds * MIB_PER_SECOND / 1024;
             results.add(REQUESTS + phase, ColdlogBackend.NAME, (requests - start.requests) / seconds);
             results.add(CPU + phase, ColdlogBackend.NAME, cpu.minus(start.cpu).toMillis() / 1e3 / gib);
         }

@@ -72,7 +72,7 @@ final class Targets {
         scaled(CdcApplyTime.SECONDS, atMost(2));
         absolute(BackupPart.P99, atMost(10));
         absolute(BackupPart.MEMORY, atMost(512));
-        absolute(BackupPart.REQUESTS, atMost(5));
+        absolute(BackupPart.REQUESTS + BackupPart.FOLLOWING, atMost(5));
         absolute(RestorePart.SECONDS, atMost(30));
         scaled(RestorePart.SECONDS, atMost(1.5));
     }
