@@ -49,12 +49,13 @@ lint:
 test: prerequisites lint
 	$(WITH_SERVERS) cargo test --locked -- --include-ignored --skip ::slow_ --skip real_segments::
 	cargo test --locked --test it -- real_segments:: $(if $(wildcard ../shared/segments),--include-ignored)
-	$(WITH_SERVERS) $(MVN) verify
+	$(WITH_SERVERS) $(MVN) verify -DexcludedGroups=long
 
-# Also runs the slow Rust tests, the other combinations of Kafka version and store, and an upgrade from the last release.
+# Also runs the slow and long tests, the other combinations of Kafka version and store, and an upgrade from the last release.
 # The oldest Kafka runs on the oldest Java.
 test-full: test test-roots
 	scripts/with-released $(WITH_SERVERS) cargo test --locked -- --include-ignored ::slow_
+	$(END_TO_END) -Dgroups=long
 	$(END_TO_END) -Dcoldlog.store=directory
 	$(ON_JAVA_11) $(END_TO_END) -Dkafka.version=$(KAFKA_OLDEST)
 	$(ON_JAVA_11) $(END_TO_END) -Dkafka.version=$(KAFKA_OLDEST) -Dcoldlog.store=directory

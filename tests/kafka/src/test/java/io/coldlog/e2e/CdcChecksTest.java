@@ -14,9 +14,11 @@ import java.util.concurrent.Callable;
 import java.util.stream.Stream;
 import org.apache.kafka.clients.admin.OffsetSpec;
 import org.apache.kafka.common.TopicPartition;
+import org.junit.jupiter.api.Tag;
 import org.junit.jupiter.api.Test;
 
 /** Tests that the mirror stops at anything that would make a table wrong, and that the remedy it prints works. */
+@Tag("long")
 class CdcChecksTest extends CdcTest {
     private static final String UNCHECKED = "--unchecked-source";
 

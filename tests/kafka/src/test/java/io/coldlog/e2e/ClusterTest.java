@@ -29,6 +29,7 @@ import org.junit.jupiter.api.BeforeAll;
 import org.junit.jupiter.api.ClassOrderer;
 import org.junit.jupiter.api.Nested;
 import org.junit.jupiter.api.Order;
+import org.junit.jupiter.api.Tag;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.TestClassOrder;
 import org.junit.jupiter.api.condition.EnabledIfSystemProperty;
@@ -85,6 +86,7 @@ class ClusterTest {
 
     @Nested
     @Order(2)
+    @Tag("long")
     class KafkaManagerOutages extends OutageScenarios {
         KafkaManagerOutages() {
             super(cluster, PROXIES);

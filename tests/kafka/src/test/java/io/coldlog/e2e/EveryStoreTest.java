@@ -19,11 +19,13 @@ import java.util.List;
 import java.util.Map;
 import java.util.Set;
 import java.util.UUID;
+import org.junit.jupiter.api.Tag;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.condition.EnabledIfSystemProperty;
 
 /** Tests one broker that tiers to MinIO, which is the default store, and to Azurite and HDFS. */
 @EnabledIfSystemProperty(named = "harness.store", matches = "s3", disabledReason = "needs the servers")
+@Tag("long")
 class EveryStoreTest extends CustomConfigTest {
     /**
      * A prefix for the whole run. The tests share an archive, in which a store's name must always mean one location.

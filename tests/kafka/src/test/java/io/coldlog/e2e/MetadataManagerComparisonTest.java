@@ -24,6 +24,7 @@ import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentId;
 import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadata;
 import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadataUpdate;
 import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentState;
+import org.junit.jupiter.api.Tag;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.io.TempDir;
 
@@ -31,6 +32,7 @@ import org.junit.jupiter.api.io.TempDir;
  * Gives coldlog's metadata manager and Kafka's the same random partition histories, and checks that they return the
  * same results. It also checks each of the differences that the documentation lists.
  */
+@Tag("long")
 class MetadataManagerComparisonTest {
     private static final int HISTORIES = 25;
     private static final int STEPS = 20;

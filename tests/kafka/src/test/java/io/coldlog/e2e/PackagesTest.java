@@ -17,10 +17,12 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Properties;
+import org.junit.jupiter.api.Tag;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.io.TempDir;
 
 /** Tests the tarball and the Debian package, unpacked outside the checkout. */
+@Tag("long")
 class PackagesTest {
     private static final Path LOGS = Project.logs("packages");
 
