@@ -4,8 +4,9 @@
 //! scripts/with-servers cargo bench --bench scaling -- [PART...]
 //! ```
 //!
-//! All parts run by default, and only `far` and `mirror-far` need a server. The benchmark exits with 1 if ten times the work costs more
-//! than 12 times the CPU, and panics if a command fails. `COLDLOG_BENCH_DIVISOR` divides every size, for a quick run.
+//! All parts run by default, and only `far`, `mirror-far` and the two for `search` need a server. The benchmark exits
+//! with 1 if ten times the work costs more than 12 times the CPU, and panics if a command fails.
+//! `COLDLOG_BENCH_DIVISOR` divides every size, for a quick run.
 //!
 //! `COLDLOG_BIN` names the binary to measure. A benchmark that is built in the dev profile can thus measure a release
 //! binary:
@@ -22,6 +23,7 @@ mod mirror;
 #[allow(dead_code, reason = "the throughput benchmark uses the rest")]
 #[path = "../throughput/report.rs"]
 mod report;
+mod search;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
@@ -43,6 +45,8 @@ const PARTS: &[Part] = &[
     ("endpoint", || Box::pin(endpoint::growth())),
     ("endpoint-memory", || Box::pin(endpoint::memory())),
     ("far", || Box::pin(commands::far())),
+    ("search", || Box::pin(search::far())),
+    ("search-upload", || Box::pin(search::upload())),
     ("mirror", || Box::pin(mirror::growth())),
     ("mirror-far", || Box::pin(mirror::far())),
     ("mirror-memory", || Box::pin(mirror::memory())),

@@ -34,7 +34,7 @@ pub fn write_long_transaction(log_dir: &Path, topic: &str, segments: usize) {
 
 /// Writes a partition directory with closed segments, and an empty active one. `fill` appends the records of the
 /// segment with the given number.
-fn write_segments(log_dir: &Path, mut log: Log, segments: usize, fill: impl Fn(&mut Log, usize)) {
+pub fn write_segments(log_dir: &Path, mut log: Log, segments: usize, fill: impl Fn(&mut Log, usize)) {
     let dir = log_dir.join(format!("{}-{}", log.partition.topic, log.partition.partition));
     fs::create_dir_all(&dir).unwrap();
     for number in 0..segments {

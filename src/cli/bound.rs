@@ -2,7 +2,11 @@
 
 use std::{fmt, ops::Range, sync::Arc};
 
-use coldlog_common::error::{Result, bail};
+use coldlog_common::{
+    error::{Result, bail},
+    runtime::now_ms,
+    units,
+};
 use coldlog_core::{index::Partition, read::Reader};
 use coldlog_format::kafka::{Offset, epochs::Epochs};
 
@@ -17,8 +21,29 @@ pub enum Bound {
 }
 
 impl Bound {
-    /// Parses an offset or an RFC 3339 time.
+    /// Parses an offset, an RFC 3339 time, a local date or time, or an age such as `2h ago`.
     pub fn parse(text: &str) -> Result<Self> {
+        let text = text.trim();
+        if let Ok(exact) = Self::parse_exact(text) {
+            return Ok(exact);
+        }
+        if let Some(age) = text.strip_suffix("ago") {
+            return Ok(Self::TimeMs((now_ms() - units::duration(age.trim_end())?.as_millis() as i64).max(0)));
+        }
+        let Ok(local) = text.parse::<jiff::civil::DateTime>() else {
+            bail!(
+                Config,
+                "expected an offset, or a time such as 2026-09-21, '2026-09-21 14:00', 2026-09-21T14:00:00Z or '2h ago'"
+            );
+        };
+        match jiff::tz::TimeZone::system().to_ambiguous_timestamp(local).unambiguous() {
+            Ok(time) => Ok(Self::TimeMs(time.as_millisecond().max(0))),
+            Err(_) => bail!(Config, "the local clock skips or repeats that time; add its zone, as in {local}+01:00"),
+        }
+    }
+
+    /// Parses an offset or an RFC 3339 time. A command that deletes takes only these, which mean the same everywhere.
+    pub fn parse_exact(text: &str) -> Result<Self> {
         match (text.parse(), text.parse::<jiff::Timestamp>()) {
             (Ok(offset @ 0..), _) => Ok(Self::Offset(Offset(offset))),
             (_, Ok(time)) => Ok(Self::TimeMs(time.as_millisecond().max(0))),

@@ -11,6 +11,7 @@ mod embedded;
 mod flush;
 mod gc;
 mod generate;
+mod index;
 mod init;
 mod logs;
 mod ls;
@@ -21,6 +22,7 @@ mod output;
 mod pause;
 mod policy;
 mod print_records;
+mod record_decoder;
 #[cfg(test)]
 mod reference;
 mod reload;
@@ -114,9 +116,13 @@ enum Command {
     /// List the archived topics, or the segments of one topic
     #[command(after_help = "Example:\n  coldlog ls orders")]
     Ls(ls::Ls),
-    /// Print a topic's archived records
-    #[command(after_help = "Example:\n  coldlog cat orders --partition 0 --from 2026-01-01T00:00:00Z --format value")]
+    /// Print a topic's archived records, or find those with a key or a header
+    #[command(after_help = "Examples:\n  coldlog cat orders --partition 0 --from '2h ago' --format value\n  \
+                            coldlog cat orders --key customer-17 --tail 10")]
     Cat(cat::Cat),
+    /// Build the key filters that a topic's policy asks for and its archived segments lack, and merge them
+    #[command(after_help = "Example:\n  coldlog index orders --config coldlog.toml")]
+    Index(index::Index),
     /// Show the health and upload lag of sidecars, stores and topics, and list any problems
     #[command(after_help = "Example:\n  coldlog status orders")]
     Status(status::Status),
@@ -229,7 +235,8 @@ fn run(Cli { common, command }: Cli) -> Result<CommandOutcome> {
             Command::RestoreCluster(restore) => restore.run(&common, &file).await,
             Command::Tier(tier) => tier.run(&common, config).await,
             Command::Ls(ls) => ls.run(&common, config).await,
-            Command::Cat(cat) => cat.run(config).await,
+            Command::Cat(cat) => cat.run(&file).await,
+            Command::Index(index) => index.run(&common, config).await,
             Command::Policy(policy) => policy.run(&common, config).await,
             Command::Status(status) => status.run(&common, config).await,
             Command::Pause(pause) => pause.run(&common, config).await,

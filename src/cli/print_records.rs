@@ -3,22 +3,25 @@
 use std::{
     fs::File,
     io::{self, BufWriter, IoSlice, Write},
-    ops::Range,
     os::fd::AsFd,
 };
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::Bytes;
 use clap::ValueEnum;
-use coldlog_common::error::{Context, Result};
-use coldlog_core::read::{Batch, BatchRange, FetchedBatch};
+use coldlog_common::error::{Context, Error, Kind, Result};
+use coldlog_core::read::{BatchRange, FetchedBatch, RecordFilter};
 use coldlog_format::kafka::{
-    Offset, PartitionId, records,
+    Offset, PartitionId,
     records::{Headers, Record},
 };
 use serde::{Serialize, Serializer, ser::SerializeSeq};
+use serde_json::value::RawValue;
 
-use super::output::check_write;
+use super::{
+    output::{self, check_write},
+    record_decoder::RecordDecoder,
+};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Format {
@@ -30,10 +33,15 @@ pub enum Format {
     Raw,
 }
 
+/// A record's key and value as JSON, each if it was decoded.
+type Decoded = [Option<Box<RawValue>>; 2];
+
 /// Writes records to standard output.
 pub struct Printer {
     format: Format,
-    show_aborted: bool,
+    decoder: Option<RecordDecoder>,
+    /// The number of keys and values that could not be decoded, and the error of the first.
+    undecoded: Option<(u64, Error)>,
     out: BufWriter<File>,
     /// False once the process that reads standard output has closed it.
     pub is_open: bool,
@@ -65,10 +73,11 @@ fn header_list<S: Serializer>(headers: &Headers, serializer: S) -> Result<S::Ok,
     list.end()
 }
 
-/// Bytes in JSON, written as a string if they are valid UTF-8 and as base64 otherwise.
+/// Bytes in JSON. Unless they are decoded, they are written as a string if they are valid UTF-8, and else as base64.
 #[derive(Serialize)]
 #[serde(untagged)]
 enum JsonBytes<'a> {
+    Decoded(&'a RawValue),
     Utf8(&'a str),
     Binary { base64: String },
 }
@@ -78,44 +87,54 @@ fn json_bytes(bytes: &Bytes) -> JsonBytes<'_> {
 }
 
 impl Printer {
-    pub fn new(format: Format, show_aborted: bool) -> Result<Self> {
+    pub fn new(format: Format, decoder: Option<RecordDecoder>) -> Result<Self> {
         // Write to the file descriptor directly, because `Stdout` would search every write for a newline.
         let out = File::from(io::stdout().as_fd().try_clone_to_owned().context("standard output")?);
-        Ok(Self { format, show_aborted, out: BufWriter::with_capacity(256 << 10, out), is_open: true })
+        Ok(Self { format, decoder, undecoded: None, out: BufWriter::with_capacity(256 << 10, out), is_open: true })
     }
 
-    /// Prints the records of `range` that are below the offset `end`. The raw format prints whole batches.
-    pub fn print(&mut self, partition: &PartitionId, range: &BatchRange, end: Offset) -> Result<()> {
-        if self.format == Format::Raw {
-            return self.write(|out| write_batches(out, range));
-        }
-        let mut next = range.offsets.start;
-        for FetchedBatch { batch, is_aborted } in &range.batches {
-            self.print_batch(partition, batch, *is_aborted, next..end)?;
-            next = batch.header.last_offset + 1;
-        }
-        Ok(())
-    }
-
-    fn print_batch(
+    /// Prints the wanted records of `range`, or its whole batches in the raw format. Returns the offset of the first
+    /// record that was left out because the outcome of its transaction is not archived.
+    pub fn print(
         &mut self,
         partition: &PartitionId,
-        batch: &Batch,
-        is_aborted: bool,
-        wanted: Range<Offset>,
-    ) -> Result<()> {
-        if batch.header.is_control() || is_aborted && !self.show_aborted {
-            return Ok(());
-        }
+        range: &BatchRange,
+        filter: &RecordFilter,
+    ) -> Result<Option<Offset>> {
         let format = self.format;
-        records::for_each(&batch.header, &batch.bytes, |record| {
-            if wanted.contains(&record.offset) {
-                self.write(|out| write_record(out, format, partition, &record))
-            } else {
-                Ok(())
-            }
+        if format == Format::Raw {
+            return self.write(|out| write_batches(out, range)).map(|()| None);
+        }
+        filter.for_each(partition, range, |record| {
+            let decoded = self.decode(partition, &record)?;
+            self.write(|out| write_record(out, format, partition, &record, &decoded))
         })
-        .context(format_args!("{partition} at offset {}", batch.header.base_offset))
+    }
+
+    /// Returns the key and the value as JSON. One that cannot be decoded is counted, and is then printed as it is.
+    fn decode(&mut self, partition: &PartitionId, record: &Record) -> Result<Decoded> {
+        let mut decoded = Decoded::default();
+        let Some(decoder) = &mut self.decoder else { return Ok(decoded) };
+        let parts = decoder(record).into_iter().zip(["key", "value"]).zip(&mut decoded);
+        for ((json, part), place) in parts.skip(usize::from(self.format == Format::Value)) {
+            let parse = |json| RawValue::from_string(json).map_err(|error| Error::new(Kind::Invalid, error));
+            let json = json.and_then(|json| json.map(parse).transpose());
+            match json.context(format_args!("the {part} at offset {} of {partition}", record.offset)) {
+                Ok(json) => *place = json,
+                Err(error) if error.kind == Kind::Invalid => self.undecoded.get_or_insert((0, error)).0 += 1,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(decoded)
+    }
+
+    /// Prints an error and returns true if any key or value could not be decoded.
+    pub fn report_undecoded(&self) -> bool {
+        let Some((count, first)) = &self.undecoded else { return false };
+        output::print_note(format_args!(
+            "error: {count} keys or values cannot be decoded, and are printed as they are. The first is {first}"
+        ));
+        true
     }
 
     pub fn flush(&mut self) -> Result<()> {
@@ -144,17 +163,24 @@ fn write_batches(out: &mut impl Write, range: &BatchRange) -> io::Result<()> {
     Ok(())
 }
 
-fn write_record(out: &mut impl Write, format: Format, partition: &PartitionId, record: &Record) -> io::Result<()> {
+fn write_record(
+    out: &mut impl Write,
+    format: Format,
+    partition: &PartitionId,
+    record: &Record,
+    [key, value]: &Decoded,
+) -> io::Result<()> {
     if format == Format::Value {
-        out.write_all(record.value.as_deref().unwrap_or_default())?;
+        let decoded = value.as_ref().map(|json| json.get().as_bytes());
+        out.write_all(decoded.or(record.value.as_deref()).unwrap_or_default())?;
     } else {
         let line = JsonRecord {
             topic: partition.topic.as_str(),
             partition: partition.number,
             offset: record.offset,
             timestamp: record.timestamp,
-            key: record.key.as_ref().map(json_bytes),
-            value: record.value.as_ref().map(json_bytes),
+            key: key.as_deref().map(JsonBytes::Decoded).or_else(|| record.key.as_ref().map(json_bytes)),
+            value: value.as_deref().map(JsonBytes::Decoded).or_else(|| record.value.as_ref().map(json_bytes)),
             headers: &record.headers,
         };
         serde_json::to_writer(&mut *out, &line)?;

@@ -19,17 +19,18 @@ use super::{CommandOutcome, bound::Bound, open_existing, output, topic};
 pub struct Select {
     /// The topic to read from the archive
     #[arg(value_parser = Topic::new)]
-    topic: Topic,
+    pub topic: Topic,
     /// Select an earlier topic that had this name, by its topic id [default: the newest topic]
     #[arg(long, value_name = "ID", value_parser = Uuid::parse, allow_hyphen_values = true)]
     topic_id: Option<Uuid>,
     /// Read only these partitions, separated by commas [default: all partitions, one after another]
     #[arg(long, value_name = "N", value_delimiter = ',')]
     partition: Vec<u32>,
-    /// Start at this offset or RFC 3339 time [default: the first archived record]
+    /// Start at this offset or time, such as 2026-09-21, '2026-09-21 14:00' or '2h ago'. A time without a zone is
+    /// local [default: the first archived record]
     #[arg(long, value_name = "X", value_parser = Bound::parse)]
     from: Option<Bound>,
-    /// Stop before this offset or RFC 3339 time [default: the end of the archive]
+    /// Stop before this offset or time [default: the end of the archive]
     #[arg(long, value_name = "X", value_parser = Bound::parse)]
     to: Option<Bound>,
     #[command(flatten)]

@@ -7,6 +7,7 @@ use clap::Args;
 use coldlog_common::error::Result;
 use coldlog_core::{
     config::Config,
+    key_filter::merge_indexed_topics,
     node::Node,
     policy::DEFAULT_STORE,
     upload::{
@@ -93,6 +94,7 @@ impl Tier {
         let has_no_closed_segments =
             plan.is_empty() && disabled.is_empty() && !self.include_active && plan.errors.is_empty();
         bar.set_length(plan.bytes());
+        let topics: BTreeSet<_> = plan.topics().into_iter().cloned().collect();
         let mut results = pin!(tier.run(plan));
         while let Some(result) = results.next().await {
             if let Ok(SegmentOutcome { new_version: Some(NewLogVersion { partition, number }), .. }) = &result {
@@ -116,6 +118,9 @@ impl Tier {
                     bar.suspend(|| output::print_error(&error));
                 }
             }
+        }
+        for error in merge_indexed_topics(&node.index, |id| topics.contains(&id.topic)).await {
+            bar.suspend(|| output::print_note(format_args!("warning: cannot merge key filters: {error}")));
         }
         node.notifications.flush().await;
         bar.finish_and_clear();

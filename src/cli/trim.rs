@@ -30,7 +30,7 @@ pub struct Trim {
     #[arg(long, value_name = "N", value_delimiter = ',')]
     partition: Vec<u32>,
     /// Erase the records before this offset, or before this RFC 3339 time such as 2026-01-31T09:00:00Z
-    #[arg(long, value_name = "X", value_parser = Bound::parse, group = "limit")]
+    #[arg(long, value_name = "X", value_parser = Bound::parse_exact, group = "limit")]
     before: Option<Bound>,
     /// Erase the log versions of a compacted topic that are numbered below N. The records that readers currently see
     /// are always kept

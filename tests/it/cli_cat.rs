@@ -92,6 +92,55 @@ async fn from_and_to_take_offsets_or_times() {
 }
 
 #[tokio::test]
+async fn a_time_can_be_local_or_an_age() {
+    let mut log = Log::with_records("orders", 200);
+    let now_ms = coldlog_common::runtime::now_ms();
+    let recent = [3, 1].map(|hours| Record {
+        offset: 200 + (3 - hours) / 2,
+        timestamp: now_ms - hours * 3_600_000,
+        ..Record::default()
+    });
+    let archive = archive_of(log.push(Format::PLAIN, &recent), &[0, 100, 202]).await;
+    let node = archive.node().env("TZ", "CET-1CEST,M3.5.0,M10.5.0/3");
+    let from = async |time: &str| node.run(&["cat", "orders", "--from", time]).await;
+
+    // Offset 0 is at 23:13:20 in this zone.
+    for (time, first) in [
+        ("2023-11-14", 0),
+        ("2023-11-15", 200),
+        ("2023-11-14 23:15", 100),
+        ("2023-11-14T23:15:01", 101),
+        ("2023-11-14 22:15Z", 100),
+        ("2h ago", 201),
+        ("4 hours ago", 200),
+    ] {
+        assert_eq!(from(time).await.succeeded().offsets(), Vec::from_iter(first..202), "{time}");
+    }
+    from("2023-10-29 02:30").await.exited(2, &["repeats that time"]);
+    assert_eq!(from("2023-10-29T02:30:00+01:00").await.succeeded().offsets().len(), 202);
+    from("2M ago").await.exited(2, &["minutes or months"]);
+    node.run(&["trim", "orders", "--before", "2023-11-15"]).await.exited(2, &["with its zone"]);
+}
+
+#[tokio::test]
+async fn tail_counts_the_records_that_would_be_printed() {
+    let mut log = Log::with_records("orders", 100);
+    log.transact(1, 2).commit(1).transact(2, 50).abort(2).transact(3, 1).append(1);
+    let archive = archive_of(&log, &[0, 90, 153, log.end]).await;
+
+    let last = cat(&archive, &["--tail", "4"]).await.exited(0, &["from offset 154 are left out"]);
+    assert_eq!(last.offsets(), [99, 100, 101, 155]);
+    assert_eq!(cat(&archive, &["--tail", "3", "--uncommitted"]).await.succeeded().offsets(), [152, 154, 155]);
+    assert_eq!(cat(&archive, &["--tail", "2", "--to", "91"]).await.succeeded().offsets(), [89, 90]);
+    assert_eq!(
+        cat(&archive, &["--tail", "500", "--from", "98", "--to", "101"]).await.succeeded().offsets(),
+        [98, 99, 100]
+    );
+    cat(&archive, &["--tail", "0"]).await.exited(2, &["from 1 to"]);
+    cat(&archive, &["--tail", "1", "--format", "raw"]).await.exited(2, &["whole batches"]);
+}
+
+#[tokio::test]
 async fn cat_reads_all_partitions_or_only_the_requested_one() {
     let first = Log::with_records("orders", 2);
     let archive = archive_of(&first, &[0, 2]).await;

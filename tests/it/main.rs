@@ -34,6 +34,7 @@ mod flush;
 mod format_1;
 mod gc;
 mod hdfs;
+mod key_filters;
 mod limits;
 mod log_start_and_epochs;
 mod long_partitions;

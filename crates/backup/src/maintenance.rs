@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use coldlog_common::error::{Context as _, Error, Kind, Result};
 use coldlog_core::{
     backup::{Checkpoints, Folder, apply_retention, delete_orphaned_data, keeps_longer_than_kafka},
+    key_filter::merge_indexed_topics,
     policy::RetentionLimits,
 };
 use coldlog_format::kafka::PartitionId;
@@ -58,6 +59,7 @@ pub async fn run(context: &Context) -> Result<()> {
     let own: Vec<_> = limits.into_iter().filter(|(id, _)| members.owns(id)).collect();
     let failures: Vec<_> = stream::iter(own).map(expire).buffer_unordered(PARALLEL_PARTITIONS).collect().await;
     errors.extend(failures.into_iter().flatten());
+    errors.extend(merge_indexed_topics(&node.index, |id| members.owns(id)).await);
     if let Some((id, checkpoint)) = newest.filter(|_| members.is_first()) {
         errors.extend(Checkpoints(archive).thin(id, &checkpoint).await.err());
         errors.extend(delete_orphaned_data(archive).await.err());

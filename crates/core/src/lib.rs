@@ -18,6 +18,7 @@ pub mod config;
 pub mod control;
 pub mod gauges;
 pub mod index;
+pub mod key_filter;
 pub mod log_dir;
 pub mod maintenance;
 pub mod metrics;

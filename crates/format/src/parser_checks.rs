@@ -12,6 +12,7 @@ use crate::{
         batch::{Header, crc32c},
         checkpoint,
         indexes::{IndexLayout, last_offset_entry},
+        record_keys::{self, RecordField},
         record_times::{self, RecordTime},
         records,
     },
@@ -33,9 +34,11 @@ pub fn batches(bytes: &[u8]) {
     if let Some(header) = Header::parse(bytes).ok().filter(|header| header.size <= bytes.len()) {
         let batch = Bytes::copy_from_slice(&bytes[..header.size]);
         let mut expected = Vec::new();
+        let mut expected_fields = Vec::new();
         let walked = records::for_each(&header, &batch, |record| {
             expected.push(RecordTime { offset: record.offset, timestamp: record.timestamp });
-            record.headers.for_each(drop);
+            expected_fields.extend(record.key.map(|key| vec![key.to_vec()]));
+            expected_fields.extend(record.headers.filter_map(|(name, value)| Some(vec![name.into(), value?.into()])));
             Ok(())
         });
         let mut times = Vec::new();
@@ -44,6 +47,15 @@ pub fn batches(bytes: &[u8]) {
             ControlFlow::Continue(())
         });
         assert!(walked.is_err() || streamed.is_ok() && times == expected);
+        let mut fields = Vec::new();
+        let streamed = record_keys::for_each(&header, &batch, 1 << 20, true, |field| {
+            fields.push(match field {
+                RecordField::Key(key) => vec![key.to_vec()],
+                RecordField::Header(name, value) => vec![name.to_vec(), value.to_vec()],
+            });
+            Ok(())
+        });
+        assert!(walked.is_err() || streamed.is_ok() && fields == expected_fields);
         assert!(records::first_offset(&header, &batch).is_ok() || walked.is_err());
         assert!(records::marker(&header, &batch).is_err() || walked.is_ok());
     }

@@ -44,6 +44,7 @@ mod topic;
 
 pub use self::{
     cdc::{Comparison, DifferenceKind, compare, live_view},
+    decode::{JsonConverter, Part},
     iceberg::{catalog::TableName, lakehouse::Lakehouse, partitioning::Partitioning},
     maintenance::orphans,
     reprocess::{ReprocessReport, ReprocessScope},

@@ -38,6 +38,8 @@ struct Explanation {
     store: String,
     compression: &'static str,
     encryption_key: Option<String>,
+    index_keys: bool,
+    index_headers: BTreeSet<String>,
     retention_ms: Option<u64>,
     retention_bytes: Option<u64>,
     keep_local_ms: Option<u64>,
@@ -193,6 +195,8 @@ fn explain(archive: &Archive, topic: &Topic, origins: BTreeSet<Origin>) -> Expla
         store: policy.store,
         compression: if policy.zstd { "zstd" } else { "none" },
         encryption_key: policy.encryption_key,
+        index_keys: policy.indexed.keys,
+        index_headers: policy.indexed.headers,
         retention_ms: policy.retention.age.map(ms),
         retention_bytes: policy.retention.bytes,
         keep_local_ms: policy.keep_local.age.map(ms),
@@ -266,6 +270,8 @@ fn detail_table(topic: &Explanation) -> String {
     };
     let records = (topic.mirror_record_rate > 0).then(|| format!("{} records/s", topic.mirror_record_rate));
     let backlog = topic.mirror_skip_after_offsets.map(|offsets| format!("{offsets} offsets"));
+    let headers = topic.index_headers.iter().map(|name| format!("header {name}"));
+    let indexed = topic.index_keys.then(|| "keys".to_owned()).into_iter().chain(headers);
     let rows = [
         ("rule", format!("{rule}, {reason}")),
         ("overridden", if overridden.is_empty() { "nothing".into() } else { overridden.join("; ") }),
@@ -273,6 +279,7 @@ fn detail_table(topic: &Explanation) -> String {
         ("store", store),
         ("compression", compression),
         ("encryption key", key),
+        ("indexed", indexed.reduce(|all, next| format!("{all}, {next}")).unwrap_or("nothing".into())),
         ("retention", retention),
         ("retained by", owner.into()),
         ("keep local", format_retention(topic.keep_local, "not set (Kafka uses local.retention.ms instead)")),

@@ -15,6 +15,7 @@ use super::{
     mock_server::{Handler, MockServer, header},
 };
 use crate::support::{
+    archive::Archive,
     expect::assert_mentions,
     kafka::{batch::Format, log::Log},
 };
@@ -75,6 +76,31 @@ async fn a_schema_that_is_missing_or_does_not_compile_halts_its_partition() {
     registry.handler().by_path.insert("/schemas/ids/2", valid);
     assert_eq!(fixture.mirror("", &args).await["bad_records"], 0);
     assert_eq!(fixture.table("orders").rows("id").await, ["1", "2", "3"]);
+}
+
+#[tokio::test]
+async fn cat_prints_avro_and_protobuf_as_json_and_reports_what_it_cannot_decode() {
+    let avro = json!({ "schema": order_schema(&[("id", json!("int")), ("item", json!(["null", "string"]))]) });
+    let protobuf = json!({ "schemaType": "PROTOBUF", "schema": "syntax = 'proto3'; message Order { int32 id = 1; }" });
+    let registry = registry([("/schemas/ids/1", avro), ("/schemas/ids/2", protobuf)]).await;
+    let archive = Archive::directory().await;
+    let mut log = Log::new("orders");
+    let values =
+        [with_schema_id(1, b"\x02\x02\x02a"), with_schema_id(2, &[0, 8, 7]), "text".into(), with_schema_id(9, &[])];
+    let mut records = log.next_records(4);
+    records.iter_mut().zip(values).for_each(|(record, value)| record.value = Some(value.into()));
+    archive.seed([&log.push(Format::PLAIN, &records).roll()]).await;
+    let cat = async |flags: &[&str]| {
+        archive.node().run(&[&["cat", "orders", "--registry", &registry.url], flags].concat()).await
+    };
+
+    let printed = cat(&[]).await.exited(1, &["1 keys or values", "the value at offset 3", "schema 9"]).json_lines();
+    let values: Value = printed.iter().map(|record| record["value"].clone()).collect();
+    assert_eq!(values, json!([{ "id": 1, "item": "a" }, { "id": 7 }, "text", "\0\0\0\0\t"]));
+    assert_eq!(printed[0]["key"], "key 0");
+    assert_eq!(cat(&["--from", "1", "--to", "3", "--format", "value"]).await.succeeded().text(), "{\"id\":7}\ntext\n");
+    registry.handler().outage = Some(401);
+    assert_eq!(cat(&[]).await.exited(1, &["401"]).text(), "");
 }
 
 #[tokio::test]

@@ -118,6 +118,9 @@ impl Operator<'_> {
             RISKY_SETTINGS.contains(&key.as_str()) && !only_protects
         };
         let risk = settings.iter().find(is_risky).map(|(key, value)| format!("{key}={value}"));
+        if let Some(key) = settings.keys().find(|key| key.starts_with("index_")) {
+            self.check_sidecars_know(key).await?;
+        }
         let action = Action::Set { target, r#match: pattern.into(), settings };
         let command = ControlCommand::new(&self.author, &self.comment, action)?;
         self.refuse_unconfirmed(risk.filter(|_| !is_confirmed), pattern).await?;
@@ -125,6 +128,19 @@ impl Operator<'_> {
             self.check_sidecars_have(store.as_deref(), encryption_key.as_deref()).await?;
         }
         self.control.append(command).await
+    }
+
+    /// Fails if a sidecar of release 0.1.0 is running. An override of a key that it does not know would stop its uploads.
+    async fn check_sidecars_know(&self, key: &str) -> Result<()> {
+        let heartbeats = Heartbeat::read_all(self.archive).await?;
+        match heartbeats.values().flatten().find(|it| !it.has_stopped && it.commands_in_effect.is_none()) {
+            Some(Heartbeat { name, .. }) => bail!(
+                Refused,
+                "the sidecar {name} does not know {key}, and would stop uploading; upgrade it first, or run `coldlog \
+                 forget {name}` if it is retired"
+            ),
+            None => Ok(()),
+        }
     }
 
     /// Removes the overrides of `keys` that were set with exactly this pattern, or all of them if `keys` is empty.

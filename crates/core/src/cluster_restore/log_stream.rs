@@ -200,6 +200,7 @@ mod tests {
         let fetched = |bytes: Vec<u8>| FetchedBatch {
             batch: Batch { header: Header::parse(&bytes).unwrap(), bytes: bytes.into() },
             is_aborted: false,
+            is_undecided: false,
         };
         let plan = PartitionRestore {
             replicas: Vec::new(),

@@ -9,7 +9,7 @@ use coldlog_common::{
 };
 
 use super::Config;
-use crate::policy::{DEFAULT_STORE, KeyedSettings, Pattern, Policy, Rule};
+use crate::policy::{DEFAULT_STORE, KeyedSettings, Pattern, Policy, Rule, header_name};
 
 /// A `[[topics]]` table. It is a map and not a struct, so that the file and `coldlog policy set` can both parse each
 /// key with `Policy::set`.
@@ -28,6 +28,7 @@ pub fn topic_rule(table: &Spanned<TopicSection>, config: &Config, document: &Doc
             // This key bypasses `Policy::set`, where "none" turns encryption off. In the file, "none" is an ordinary
             // name of an encryption key.
             "encryption_key" => policy.encryption_key = setting.parse(|name| existing_name("key", name, &keys))?,
+            "index_headers" => policy.indexed.headers.extend(setting.parse_list(header_name)?.unwrap_or_default()),
             name if Policy::KEYS.contains(&name) => drop(setting.parse(|text| policy.set(name, text))?),
             name => return Err(Mistake::at(key, unknown_key(name, ["match"].iter().chain(Policy::KEYS).copied()))),
         }

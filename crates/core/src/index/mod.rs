@@ -52,6 +52,7 @@ pub use refusal::WriteRefusal;
 pub use replica::ReplicaIndex;
 pub use setup::{ArchiveSetup, LiveSetup, NamedStore};
 pub use stores::Stores;
+pub(crate) use stores::UNUSED_STORE_TIMEOUT;
 pub use view::IndexView;
 
 /// The number of cached partitions at which the unused ones are dropped. They are listed again on their next use.

@@ -13,7 +13,7 @@ use coldlog_format::{
 use coldlog_store::Store;
 use parking_lot::Mutex;
 
-use crate::policy::{DEFAULT_STORE, Overrides, Policies, Policy};
+use crate::policy::{DEFAULT_STORE, KeyedSettings, Overrides, Policies, Policy};
 
 /// The setup that is in effect, together with the policy overrides from control commands. Both can change at run time.
 pub struct LiveSetup {
@@ -22,6 +22,15 @@ pub struct LiveSetup {
 }
 
 impl LiveSetup {
+    /// Returns true if some rule, or some override on its own, gives a policy that passes the test.
+    pub fn has_policy(&self, test: impl Fn(&Policy) -> bool) -> bool {
+        let is_overridden = self.overrides().iter().any(|setting| {
+            let mut policy = Policy::default();
+            policy.set(&setting.key, &setting.value).is_ok() && test(&policy)
+        });
+        is_overridden || self.current().policies.rules.iter().any(|rule| test(&rule.policy))
+    }
+
     pub(super) fn new(setup: ArchiveSetup) -> Self {
         Self { current: Mutex::new(Arc::new(setup)), overrides: Mutex::default() }
     }

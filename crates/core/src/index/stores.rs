@@ -36,7 +36,7 @@ use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
 use super::{ArchiveSetup, LiveSetup, NamedStore};
 
 /// How long to wait for a store that the operation may not need, so that its outage does not block other topics.
-pub(super) const UNUSED_STORE_TIMEOUT: Duration = Duration::from_secs(2);
+pub(crate) const UNUSED_STORE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Finds the stores of an archive by id, and verifies their markers.
 pub struct Stores {

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     index::{Index, Partition},
     metrics::Metrics,
-    policy::{KeyedSettings, Policy},
+    policy::Policy,
     read::Reader,
 };
 
@@ -28,10 +28,8 @@ const SWEEP_GRACE: Duration = Duration::from_secs(24 * 3600);
 /// Returns the errors of the partitions that failed.
 ///
 /// If `is_thorough` is true, it also lists every partition whose policy sets `keep_deleted`, to find
-/// retained data that other processes marked as deleted. That
-/// requires listing every partition whose policy sets `keep_deleted`.
+/// retained data that other processes marked as deleted.
 pub async fn enforce_retention(index: &Index, reader: &Arc<Reader>, is_thorough: bool) -> Vec<Error> {
-    let setup = index.archive.setup.current();
     let mut errors = Vec::new();
     let has_work = |policy: &Policy| policy.retention.is_set() || is_thorough && policy.keep_deleted.is_some();
     let has_data_due = |partition: &Arc<Partition>| {
@@ -40,11 +38,7 @@ pub async fn enforce_retention(index: &Index, reader: &Arc<Reader>, is_thorough:
     };
     let with_data_due = index.cached_partitions().into_iter().filter(has_data_due);
     let mut partitions: BTreeMap<_, _> = with_data_due.map(|partition| (partition.id.clone(), partition)).collect();
-    let is_overridden = index.archive.setup.overrides().iter().any(|setting| {
-        let mut policy = Policy::default();
-        policy.set(&setting.key, &setting.value).is_ok() && has_work(&policy)
-    });
-    if is_overridden || setup.policies.rules.iter().any(|rule| has_work(&rule.policy)) {
+    if index.archive.setup.has_policy(has_work) {
         let names = index.topic_names().await.map_err(|error| errors.push(error)).unwrap_or_default();
         for name in names.iter().filter(|name| has_work(&index.archive.setup.policy(name))) {
             let named = index.partitions_named(name).await.map_err(|error| errors.push(error)).unwrap_or_default();

@@ -24,7 +24,10 @@ use super::{
     rekey::rekey_segment,
     relocate::{RewriteOutcome, move_segment},
 };
-use crate::index::{Index, NamedStore, Partition};
+use crate::{
+    index::{Index, NamedStore, Partition},
+    key_filter::{FilterChange, change_filters},
+};
 
 const MAX_PASSES: usize = 5;
 /// The number of slots that all partitions share. Each step takes one, except for the move of a large segment.
@@ -137,6 +140,7 @@ impl TopicRewriter<'_> {
             move_segment(archive, partition, &entry.key, target, &buffers.for_upload(), &progress).await
         };
         let mut summary = self.rewrite_all(&slots, bytes_to_move, move_one).await?;
+        summary.failed += self.change_filters(FilterChange::Move(target_id)).await?;
         (summary.kept, summary.bundled) = self.count_left(async |_, copy| Ok(copy.store != target_id)).await?;
         Ok(summary)
     }
@@ -152,6 +156,7 @@ impl TopicRewriter<'_> {
             Ok(outcome)
         };
         let mut summary = self.rewrite_all(&slots, |_| 1, rekey_one).await?;
+        summary.failed += self.change_filters(FilterChange::Rekey(key_name)).await?;
         let setup = archive.setup.current();
         let has_other_key = async |id: &PartitionId, copy: &Entry| {
             let envelope = archive.objects.valid_envelope(id, copy).await?;
@@ -159,6 +164,17 @@ impl TopicRewriter<'_> {
         };
         (summary.kept, summary.bundled) = self.count_left(has_other_key).await?;
         Ok(summary)
+    }
+
+    /// Makes the key filters follow their segments. Returns the number of partitions for which that failed.
+    async fn change_filters(&self, change: FilterChange<'_>) -> Result<u64> {
+        let change_one = |partition: Arc<Partition>| async move {
+            let changed = change_filters(&partition, change).await;
+            let changed = changed.context(format_args!("the key filters of {}", partition.id));
+            changed.map_err(|error| (self.on_event)(RewriteEvent::Failed(error))).is_err()
+        };
+        let failures = stream::iter(self.partitions().await?).map(change_one).buffer_unordered(SLOTS);
+        Ok(failures.fold(0, |count, has_failed| async move { count + u64::from(has_failed) }).await)
     }
 
     /// Calls `rewrite` on each segment, and lists the topic again until no new copy appears or `MAX_PASSES` is reached.

@@ -8,9 +8,10 @@ mod settings;
 use std::{collections::BTreeMap, time::Duration};
 
 use coldlog_common::error::{Error, Kind, Result, bail};
-use coldlog_format::kafka::Topic;
+use coldlog_format::{kafka::Topic, segment::filter::IndexedFields};
 use globset::{Glob, GlobMatcher};
 pub use overrides::Overrides;
+pub(crate) use settings::header_name;
 pub use settings::{KeyedSettings, TransferRates};
 
 /// The name of the store that holds the index.
@@ -29,6 +30,8 @@ pub struct Policy {
     pub zstd: bool,
     /// The name of the key that encrypts new segments.
     pub encryption_key: Option<String>,
+    /// The fields for which each new segment gets a key filter.
+    pub indexed: IndexedFields,
     /// How much of each partition the archive keeps. This does not apply to the plugin's segments.
     pub retention: RetentionLimits,
     /// How much of the archived data a broker is told to keep on its own disk.
@@ -94,6 +97,7 @@ impl Default for Policy {
             store: DEFAULT_STORE.into(),
             zstd: false,
             encryption_key: None,
+            indexed: IndexedFields::default(),
             retention: RetentionLimits::default(),
             keep_local: RetentionLimits::default(),
             keep_deleted: None,

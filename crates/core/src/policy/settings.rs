@@ -52,6 +52,8 @@ impl KeyedSettings for Policy {
         "store",
         "compression",
         "encryption_key",
+        "index_keys",
+        "index_headers",
         "retention",
         "retention_size",
         "keep_local",
@@ -79,6 +81,9 @@ impl KeyedSettings for Policy {
             "store" => self.store = text.into(),
             "compression" => self.zstd = is_zstd(text)?,
             "encryption_key" => self.encryption_key = (text != NO_KEY).then(|| text.into()),
+            "index_keys" => self.indexed.keys = units::boolean(text)?,
+            "index_headers" if text == "none" => self.indexed.headers.clear(),
+            "index_headers" => self.indexed.headers = text.split(',').map(header_name).collect::<Result<_>>()?,
             "retention" => self.retention.age = optional_limit(text, unambiguous_duration, ZERO_DELETES, "forever")?,
             "retention_size" => self.retention.bytes = optional_limit(text, size_with_unit, ZERO_DELETES, "forever")?,
             "keep_local" => self.keep_local.age = Some(units::duration(text)?),
@@ -102,6 +107,18 @@ impl KeyedSettings for Policy {
         }
         Ok(())
     }
+}
+
+/// Parses the name of a header to index.
+pub(crate) fn header_name(text: &str) -> Result<String> {
+    let name = text.trim();
+    if !(1..=255).contains(&name.len()) || name.contains(['=', ',', '[', ']', '"', '*']) {
+        bail!(
+            Config,
+            "{text:?} is not a header's name; give whole names, as [\"a\", \"b\"] in the file and as a,b in `policy set`"
+        );
+    }
+    Ok(name.into())
 }
 
 fn number(text: &str) -> Result<u64> {

@@ -28,6 +28,11 @@ pub struct Selection {
 }
 
 impl Selection {
+    /// Returns a selection of other offsets in the same partition.
+    pub fn part(&self, offsets: Range<Offset>) -> Self {
+        Self { partition: self.partition.clone(), lineage: self.lineage.clone(), offsets }
+    }
+
     /// Returns the gaps that overlap the range.
     pub fn gaps(&self) -> impl Iterator<Item = Range<Offset>> {
         self.lineage.gaps().filter(|gap| gap.start < self.offsets.end && gap.end > self.offsets.start)

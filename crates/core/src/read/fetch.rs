@@ -56,6 +56,8 @@ pub struct FetchedBatch {
     pub batch: Batch,
     /// True if the batch belongs to a transaction that is known to be aborted.
     pub is_aborted: bool,
+    /// True if the batch belongs to a transaction whose outcome is not archived. A committed read has no such batch.
+    pub is_undecided: bool,
 }
 
 /// An aborted transaction, in the form that a Kafka fetch response reports it.
@@ -200,6 +202,7 @@ impl Reader {
                 return Ok(());
             }
             let mut is_aborted = false;
+            let mut is_undecided = false;
             if header.is_control() {
                 open_transactions.remove(&header.producer_id);
             } else if header.is_transactional() {
@@ -208,7 +211,8 @@ impl Reader {
                     Some(outcome) => outcome,
                     None => outcomes.find(header.producer_id, header.base_offset.max(from)).await?,
                 };
-                if outcome.is_none() && query.committed {
+                is_undecided = outcome.is_none();
+                if is_undecided && query.committed {
                     fetched.undecided = true;
                     return Ok(());
                 }
@@ -226,7 +230,7 @@ impl Reader {
                 return Ok(());
             }
             fetched.next_offset = (header.last_offset + 1).min(span.offsets.end);
-            fetched.batches.push(FetchedBatch { batch: batches.take(header).await?, is_aborted });
+            fetched.batches.push(FetchedBatch { batch: batches.take(header).await?, is_aborted, is_undecided });
             if bytes >= query.max_bytes {
                 return Ok(());
             }

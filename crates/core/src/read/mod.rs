@@ -8,6 +8,7 @@ mod attached;
 mod batches;
 mod cursor;
 mod fetch;
+mod matches;
 mod miss;
 mod outcomes;
 mod read_ahead;
@@ -25,6 +26,7 @@ use coldlog_format::{
 };
 pub use cursor::{BatchRange, Cursor, Selection};
 pub use fetch::{AbortedTransaction, FetchQuery, FetchResult, FetchedBatch, MAX_VIEW_AGE};
+pub use matches::RecordFilter;
 pub use segment_reader::{SegmentChunk, SegmentReader};
 use tokio::time::Instant;
 

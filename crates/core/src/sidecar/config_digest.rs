@@ -55,6 +55,7 @@ fn policy_text(policy: &Policy) -> String {
         store,
         zstd,
         encryption_key,
+        indexed,
         retention,
         keep_local,
         keep_deleted,
@@ -64,11 +65,12 @@ fn policy_text(policy: &Policy) -> String {
         pauses_over_quota,
         mirror,
     } = policy;
+    let indexed = if indexed.is_empty() { String::new() } else { format!(" {} {:?}", indexed.keys, indexed.headers) };
     format!(
         "Policy {{ enabled: {enabled}, store: {store:?}, zstd: {zstd}, encryption_key: {encryption_key:?}, \
          retention: {}, keep_local: {}, keep_deleted: {keep_deleted:?}, rates: {}, partition_rates: {}, \
          quota: {quota:?}, pauses_over_quota: {pauses_over_quota}, mirror: Mirroring {{ byte_rate: {}, \
-         record_rate: {}, skip_after_offsets: {:?}, skip_after_time: {:?} }} }}",
+         record_rate: {}, skip_after_offsets: {:?}, skip_after_time: {:?} }} }}{indexed}",
         retention_text(*retention),
         retention_text(*keep_local),
         rates_text(*rates),

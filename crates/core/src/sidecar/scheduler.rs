@@ -1,4 +1,5 @@
-//! Starts a sidecar's background tasks, and decides when it applies retention, sweeps garbage and scrubs.
+//! Starts a sidecar's background tasks, and decides when it applies retention, sweeps garbage, merges key
+//! filters and scrubs.
 
 use std::{sync::Arc, time::Duration};
 
@@ -13,6 +14,7 @@ use twox_hash::XxHash32;
 use super::SidecarMonitor;
 use crate::{
     cluster::{Heartbeat, StatusObject, all_sidecars_support_pruning},
+    key_filter::merge_indexed_topics,
     maintenance,
     metrics::{Metrics, Stage},
     node::Node,
@@ -27,6 +29,7 @@ const SCRUB_RATE_POLL_INTERVAL: Duration = Duration::from_secs(1);
 pub fn spawn_background_tasks(monitor: &Arc<SidecarMonitor>) {
     spawn_essential("retention", run_retention(monitor.clone()));
     spawn_essential("sweep", run_sweeps(monitor.clone()));
+    spawn_essential("key filter", run_filter_merges(monitor.clone()));
     spawn_essential("scrub", run_scrubs(monitor.node.clone()));
     spawn_essential("control command", monitor.clone().poll_control_commands());
     spawn_essential("heartbeat", monitor.clone().publish_heartbeats());
@@ -51,27 +54,44 @@ async fn run_retention(monitor: Arc<SidecarMonitor>) {
     }
 }
 
-/// Deletes garbage once a day. The live sidecars divide the partitions among themselves, and it does no harm if they
-/// disagree on the division.
+/// Returns a test for this sidecar's share of the partitions, in which `None` stands for the objects that belong to no
+/// partition. The live sidecars divide the partitions among themselves, and it does no harm if they disagree.
+///
+/// Returns `None` if the heartbeats cannot be read, or if this sidecar has none because its access is read-only.
+async fn own_share(monitor: &SidecarMonitor) -> Option<impl Fn(Option<&PartitionId>) -> bool + Copy + use<>> {
+    let name = monitor.name();
+    let heartbeats = Heartbeat::read_all(&monitor.node.archive).await.ok().filter(|all| all.contains_key(name))?;
+    let live = heartbeats.values().flatten().filter(|heartbeat| heartbeat.is_live(runtime::now_ms()));
+    let peers: Vec<&str> = live.map(|heartbeat| heartbeat.name.as_str()).filter(|peer| *peer != name).collect();
+    let rank = peers.iter().filter(|peer| **peer < name).count();
+    let count = peers.len() + 1;
+    Some(move |id: Option<&PartitionId>| {
+        id.map_or(0, |id| XxHash32::oneshot(0, id.to_string().as_bytes())) as usize % count == rank
+    })
+}
+
+/// Merges key filters in every maintenance interval, if any policy asks for them.
+async fn run_filter_merges(monitor: Arc<SidecarMonitor>) {
+    let node = &monitor.node;
+    loop {
+        sleep(node.config().maintenance_interval).await;
+        if node.archive.setup.has_policy(|policy| !policy.indexed.is_empty())
+            && monitor.admit_writer(None).await.is_ok()
+            && let Some(is_assigned_here) = own_share(&monitor).await
+        {
+            let errors = merge_indexed_topics(&node.index, |id| is_assigned_here(Some(id))).await;
+            log_errors(&node.metrics, errors, "cannot merge key filters; retrying");
+        }
+    }
+}
+
+/// Deletes garbage once a day.
 async fn run_sweeps(monitor: Arc<SidecarMonitor>) {
     let node = &monitor.node;
-    let name = monitor.name();
     loop {
         // If the check fails, nothing is logged here. The retention task makes the same check and logs its failures.
         let Ok(()) = wait_for_next_pass(&monitor).await else { continue };
-        let Ok(heartbeats) = Heartbeat::read_all(&node.archive).await else { continue };
-        // A sidecar with read-only access has no heartbeat, and gets no partitions.
-        if !heartbeats.contains_key(name) {
-            continue;
-        }
-        let live = heartbeats.values().flatten().filter(|heartbeat| heartbeat.is_live(runtime::now_ms()));
-        let peers: Vec<&str> = live.map(|heartbeat| heartbeat.name.as_str()).filter(|peer| *peer != name).collect();
-        let rank = peers.iter().filter(|peer| **peer < name).count();
-        // `None` stands for the objects that belong to no partition.
-        let is_assigned_here = |id: Option<&PartitionId>| {
-            let hash = id.map_or(0, |id| XxHash32::oneshot(0, id.to_string().as_bytes()));
-            hash as usize % (peers.len() + 1) == rank
-        };
+        let Some(is_assigned_here) = own_share(&monitor).await else { continue };
         let maintenance::periodic::SweepResult { mut removed, mut errors } =
             maintenance::periodic::sweep(&node.index, is_assigned_here).await;
         if is_assigned_here(None) {

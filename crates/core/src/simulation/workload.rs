@@ -201,7 +201,7 @@ impl<'a> Workload<'a> {
             format!("a fetch wrongly reported that {offset} is not archived, although it is below {local_start}")
         });
         let fetched = fetched?;
-        for (batch_offset, FetchedBatch { batch, is_aborted: aborted }) in
+        for (batch_offset, FetchedBatch { batch, is_aborted: aborted, .. }) in
             (offset.0..).map(Offset).zip(&fetched.batches)
         {
             let matches_log =

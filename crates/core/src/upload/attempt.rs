@@ -11,7 +11,7 @@ use coldlog_common::{
 };
 use coldlog_format::{
     kafka::Offset,
-    segment::{BlockEncoder, Entry, StoreId, StoredMeta, layout},
+    segment::{BlockEncoder, Entry, StoreId, StoredMeta, filter::FilterBuilder, layout},
 };
 use coldlog_store::{Store, UploadBuffers, put_stream};
 use futures::{StreamExt, TryStreamExt};
@@ -42,6 +42,8 @@ pub struct StoredCopy {
     /// The offset just after the last record that the log cleaner removed, or `None` if the segment has a record at
     /// every offset.
     pub cleaned_until: Option<Offset>,
+    /// The segment's keys and headers, if its policy indexes any.
+    pub filter: Option<FilterBuilder>,
 }
 
 /// An indexed copy whose `.log` is missing or truncated. Its replacement must have the same checksum.
@@ -96,6 +98,7 @@ impl<'a> Attempt<'a> {
         mut self,
         source: &mut LogSource,
         encoder: BlockEncoder,
+        filter: Option<FilterBuilder>,
         replaces: Option<&DamagedCopy>,
         buffers: &UploadBuffers,
         AttemptContext { control, timer, not_indexed }: AttemptContext<'_>,
@@ -103,7 +106,7 @@ impl<'a> Attempt<'a> {
         let log_key = self.log_key();
         let meta_key = layout::meta(&self.upload.partition.id, &self.entry);
         let size = source.size();
-        let mut parts = PartReader::new(source, self.upload, encoder, buffers);
+        let mut parts = PartReader::new(source, self.upload, encoder, filter, buffers);
         let PartStream { parts: stream, max_bytes } = parts.stream();
         let ticket = control.upload_limiter.ticket();
         let id = &self.upload.partition.id;
@@ -115,7 +118,7 @@ impl<'a> Attempt<'a> {
             Ok(part)
         });
         put_stream(&*self.store, &log_key, rate_limited.boxed(), max_bytes).await.map_err(detect_lost_upload)?;
-        let ScannedLog { scan, blocks, encoder } = parts.finish()?;
+        let ScannedLog { mut scan, blocks, encoder } = parts.finish()?;
         if let Some(damaged) = replaces.filter(|damaged| damaged.crc32c != scan.crc32c) {
             return Err(conflict_error(source, &damaged.entry));
         }
@@ -127,7 +130,8 @@ impl<'a> Attempt<'a> {
             has_aborts: scan.transactions.has_aborts(),
             ..self.entry
         };
-        let written = StoredCopy { entry, crc32c: scan.crc32c, cleaned_until: scan.cleaned_until };
+        let filter = scan.filter.take();
+        let written = StoredCopy { entry, crc32c: scan.crc32c, cleaned_until: scan.cleaned_until, filter };
         let description = self.upload.description.clone();
         let meta =
             runtime::blocking(move || Ok(StoredMeta::build(entry, description, scan, blocks, encoder)?.encode()))

@@ -6,6 +6,7 @@
 //! 2. The `.meta` object, which describes the `.log`.
 //! 3. The partition's facts, such as its log start, so that no reader sees records that the broker has deleted.
 //! 4. The `.live` index entry, which makes the segment visible.
+//! 5. The key filter, if the policy asks for one. A failure to write it does not fail the upload.
 //!
 //! The uploader then checks that the stores are still the archive's, and that the segment was not deleted or stored
 //! with different bytes in the meantime. Only then does it acknowledge the upload.
@@ -40,10 +41,16 @@ use std::{
 };
 
 pub use activity::UploadActivity;
-use coldlog_common::error::{Error, Kind, Result, bail};
+use coldlog_common::{
+    error::{Error, Kind, Result, bail},
+    runtime::with_timeout,
+};
 use coldlog_format::{
     kafka::{ClusterId, LeaderEpoch, Offset, PartitionId, Uuid},
-    segment::{BlockEncoder, BrokerMetadata, Entry, IndexName, Origin, PartitionFact, SegmentKey, StoreId},
+    segment::{
+        BlockEncoder, BrokerMetadata, Entry, IndexName, Origin, PartitionFact, SegmentKey, StoreId,
+        filter::FilterBuilder,
+    },
 };
 use coldlog_store::{BufferPool, UploadBuffers};
 pub use log_dirs::LogDirs;
@@ -59,6 +66,7 @@ use self::{
 use crate::{
     control::Control,
     index::{Archive, BrokerState, IndexView, Partition, WriteRefusal},
+    key_filter::write_filter,
     maintenance,
     metrics::{Metrics, Stage},
     rate_limit::RateLimits,
@@ -66,6 +74,8 @@ use crate::{
 
 /// The maximum number of attempts at an upload, if the store keeps losing the unfinished upload.
 const MAX_ATTEMPTS: usize = 3;
+/// The longest time for which a key filter delays the acknowledgement of its segment.
+const FILTER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The concurrency limit and the deadline of uploads.
 #[derive(Clone, Debug, PartialEq)]
@@ -228,7 +238,7 @@ impl Uploader {
         let generation = existing.map_or(1, |existing| existing.generation + 1);
         let replaces = existing.zip(known_checksum).map(|(entry, crc32c)| DamagedCopy { entry, crc32c });
         let context = AttemptContext { control: &self.control, timer, not_indexed };
-        let StoredCopy { entry, crc32c, cleaned_until } =
+        let (StoredCopy { entry, crc32c, cleaned_until, filter }, key_name) =
             self.write_data(upload, generation, replaces.as_ref(), &mut source, &buffers, context).await?;
 
         // The facts are written first, so that no reader sees records of this segment that the broker has deleted.
@@ -242,6 +252,15 @@ impl Uploader {
                 self.archive.notifications.publish_now().await;
             }
         };
+        if let Some(filter) = filter {
+            let limit = FILTER_TIMEOUT.min(self.settings.timeout.saturating_sub(timer.age()) / 2);
+            if let Err(error) = with_timeout(limit, write_filter(partition, entry, filter, key_name)).await {
+                tracing::warn!(
+                    partition = %partition.id, offsets = ?key.offsets(), %error,
+                    "cannot store a segment's key filter, so searches read the segment; `coldlog index` tries again"
+                );
+            }
+        }
         tokio::join!(self.confirm(upload, &entry, crc32c, &source), notify).0?;
         self.metrics.record_upload(&partition.id.topic, entry.size);
         tracing::debug!(partition = %partition.id, offsets = ?key.offsets(), bytes = entry.size, "archived");
@@ -266,6 +285,7 @@ impl Uploader {
     }
 
     /// Writes the `.log` and `.meta` objects, with the store, compression and key of the topic's current policy.
+    /// Also returns the name of that key.
     async fn write_data(
         &self,
         upload: &UploadRequest,
@@ -274,7 +294,7 @@ impl Uploader {
         source: &mut LogSource,
         buffers: &UploadBuffers,
         context: AttemptContext<'_>,
-    ) -> Result<StoredCopy> {
+    ) -> Result<(StoredCopy, Option<String>)> {
         let setup = self.archive.setup.current();
         let id = &upload.partition.id;
         let policy = self.archive.setup.policy(&id.topic);
@@ -297,8 +317,9 @@ impl Uploader {
                 encoder = encoder.with_encryption(&setup.keys, name, id, &upload.key, source.size())?;
             }
             let attempt = Attempt::new(target.store.clone(), store_id, upload, generation);
-            match attempt.write(source, encoder, replaces, buffers, context).await {
-                Ok(written) => return Ok(written),
+            let filter = (!policy.indexed.is_empty()).then(|| FilterBuilder::new(policy.indexed.clone()));
+            match attempt.write(source, encoder, filter, replaces, buffers, context).await {
+                Ok(written) => return Ok((written, policy.encryption_key)),
                 Err(error) if error.source_as::<UploadLost>().is_none() => return Err(error),
                 Err(error) if retries.next().is_none() || !source.rewind() => return Err(error),
                 Err(error) => tracing::warn!(%error, "the store lost an unfinished upload; retrying it"),

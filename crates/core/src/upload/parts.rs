@@ -7,7 +7,7 @@ use coldlog_common::{
     error::{Context, Result, bail},
     runtime::blocking,
 };
-use coldlog_format::segment::{BLOCK_BYTES, BlockEncoder, BlockTable, LogScanner, ScanResult};
+use coldlog_format::segment::{BLOCK_BYTES, BlockEncoder, BlockTable, LogScanner, ScanResult, filter::FilterBuilder};
 use coldlog_store::{Chunks, PART_BYTES, UploadBuffers, split_into_parts};
 use futures::{StreamExt, TryStreamExt, stream};
 
@@ -69,10 +69,11 @@ impl<'a> PartReader<'a> {
         source: &'a mut LogSource,
         upload: &'a UploadRequest,
         encoder: BlockEncoder,
+        filter: Option<FilterBuilder>,
         buffers: &'a UploadBuffers,
     ) -> Self {
-        let pipeline =
-            BlockPipeline { scanner: LogScanner::new(upload.key.offsets()), encoder, blocks: BlockTable::default() };
+        let scanner = LogScanner::new(upload.key.offsets()).with_filter(filter);
+        let pipeline = BlockPipeline { scanner, encoder, blocks: BlockTable::default() };
         Self { source, upload, buffers, pipeline: Some(Box::new(pipeline)), scanned: None }
     }
 
@@ -135,7 +136,7 @@ impl<'a> PartReader<'a> {
 
 /// Validates a log as an upload would, and returns its CRC-32C.
 pub async fn checksum(source: &mut LogSource, upload: &UploadRequest, buffers: &UploadBuffers) -> Result<u32> {
-    let mut parts = PartReader::new(source, upload, BlockEncoder::new(false)?, buffers);
+    let mut parts = PartReader::new(source, upload, BlockEncoder::new(false)?, None, buffers);
     parts.stream().parts.try_for_each(async |_| Ok(())).await?;
     Ok(parts.finish()?.scan.crc32c)
 }

@@ -10,6 +10,8 @@ pub mod indexes;
 mod leader_epoch;
 mod names;
 mod offset;
+pub mod record_keys;
+mod record_stream;
 pub mod record_times;
 pub mod records;
 pub mod rewrite;

@@ -1,9 +1,6 @@
 //! Reads the offset and the timestamp of each record in a batch, without holding the decompressed records in memory.
 
-use std::{
-    io::{BufRead, Read},
-    ops::ControlFlow,
-};
+use std::ops::ControlFlow;
 
 use bytes::Buf;
 use coldlog_common::error::{Result, bail};
@@ -11,7 +8,7 @@ use coldlog_common::error::{Result, bail};
 use super::{
     Offset,
     batch::{HEADER_BYTES, Header, NO_TIMESTAMP, PREFIX_BYTES, field},
-    codec,
+    record_stream::RecordStream,
     records::malformed,
 };
 
@@ -104,68 +101,10 @@ fn for_each_inner(outer: &Header, compressed: &[u8], mut visit: impl FnMut(&Head
     Ok(())
 }
 
-/// The decompressed bytes of a batch's records.
-struct RecordStream<'a> {
-    reader: Box<dyn BufRead + 'a>,
-    codec: u8,
-    /// The number of bytes that have been read or skipped.
-    position: u64,
-}
-
-impl<'a> RecordStream<'a> {
-    fn open(header: &Header, data: &'a [u8]) -> Result<Self> {
-        let codec = header.codec();
-        let reader: Box<dyn BufRead> =
-            if codec == 0 { Box::new(data) } else { Box::new(codec::stream(codec, header.magic, data)?) };
-        Ok(Self { reader, codec, position: 0 })
-    }
-
-    /// Returns the next bytes without consuming them. The result is empty only at the end.
-    fn buffered(&mut self) -> Result<&[u8]> {
-        self.reader.fill_buf().map_err(|error| codec::decoding_error(self.codec, error))
-    }
-
-    fn fill(&mut self, bytes: &mut [u8]) -> Result<()> {
-        self.position += bytes.len() as u64;
-        self.reader.read_exact(bytes).map_err(|error| codec::decoding_error(self.codec, error))
-    }
-
-    fn byte(&mut self) -> Result<u8> {
-        let byte = *self.buffered()?.first().ok_or_else(malformed)?;
-        self.reader.consume(1);
-        self.position += 1;
-        Ok(byte)
-    }
-
-    fn varint(&mut self) -> Result<i64> {
-        let mut zigzag = 0;
-        for shift in (0..u64::BITS).step_by(7) {
-            let byte = self.byte()?;
-            zigzag |= u64::from(byte & 0x7f) << shift;
-            if byte < 0x80 {
-                return Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64));
-            }
-        }
-        Err(malformed())
-    }
-
-    fn skip_to(&mut self, position: u64) -> Result<()> {
-        while self.position != position {
-            let length = position.saturating_sub(self.position).min(self.buffered()?.len() as u64);
-            if length == 0 {
-                return Err(malformed());
-            }
-            self.reader.consume(length as usize);
-            self.position += length;
-        }
-        Ok(())
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kafka::fixtures;
+    use crate::kafka::{codec, fixtures};
 
     /// Returns a batch with one record of 4 MiB, whose compressed form lacks its last tenth.
     fn cut_short(codec: u8) -> (Header, Vec<u8>) {

@@ -74,6 +74,12 @@ impl Keyring {
         Ok(WrappedKey { key_name: name.into(), data_key: wrapped.into() })
     }
 
+    /// Returns the configured name of the key that wrapped a data key, which differs from the stored one after a rename.
+    pub(super) fn name_for(&self, wrapped: &WrappedKey) -> Option<&str> {
+        let mut keys = self.0.get_key_value(&wrapped.key_name).into_iter().chain(&self.0);
+        keys.find(|(_, key)| key.unwrap(&wrapped.data_key).is_some()).map(|(name, _)| name.as_str())
+    }
+
     /// Unwraps a data key. It tries the named key and then all others, so that a key can be renamed.
     pub(super) fn unwrap(&self, wrapped: &WrappedKey) -> Result<SecretKey> {
         let name = &wrapped.key_name;

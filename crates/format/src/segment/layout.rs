@@ -106,6 +106,11 @@ pub fn meta(partition: &PartitionId, entry: &Entry) -> String {
     DataName::of(entry)[1].key(partition)
 }
 
+/// Returns the prefix of a partition's key filters, in any store.
+pub fn filters(partition: &PartitionId) -> String {
+    format!("filters/_{}_/{}/{:010}/", partition.topic, partition.topic_id.hex(), partition.number)
+}
+
 /// Returns the key of a bundle's manifest.
 pub fn bundle_manifest(id: BundleId) -> String {
     format!("{BUNDLES}{id}")

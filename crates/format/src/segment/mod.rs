@@ -7,6 +7,7 @@ mod bundle;
 mod derived_ids;
 mod entry;
 mod fact;
+pub mod filter;
 mod keys;
 pub mod layout;
 pub mod marker;

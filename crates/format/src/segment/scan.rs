@@ -7,7 +7,7 @@ use std::ops::{ControlFlow, Range};
 use coldlog_common::error::{Result, bail};
 use crc_fast::{CrcAlgorithm, Digest};
 
-use super::{Transactions, proto::SeekPoint, transactions::TransactionsBuilder};
+use super::{Transactions, filter::FilterBuilder, proto::SeekPoint, transactions::TransactionsBuilder};
 use crate::kafka::{
     Offset,
     batch::{CrcCheck, HEADER_BYTES, Header, NO_TIMESTAMP, PREFIX_BYTES},
@@ -33,6 +33,8 @@ pub struct ScanResult {
     pub cleaned_until: Option<Offset>,
     /// The outcomes of the transactions that end in the log.
     pub transactions: Transactions,
+    /// The builder that [`LogScanner::with_filter`] was given, with every batch added.
+    pub filter: Option<FilterBuilder>,
     pub(super) seek_points: Vec<SeekPoint>,
     pub(super) offset_index: Vec<u8>,
     pub(super) time_index: Vec<u8>,
@@ -55,6 +57,7 @@ pub struct LogScanner {
     seek_points: Vec<SeekPoint>,
     indexes: IndexBuilder,
     transactions: TransactionsBuilder,
+    filter: Option<FilterBuilder>,
 }
 
 /// A batch whose header is parsed, and whose remaining bytes have not arrived yet.
@@ -79,7 +82,13 @@ impl LogScanner {
             cleaned_until: None,
             seek_points: Vec::new(),
             transactions: TransactionsBuilder::default(),
+            filter: None,
         }
+    }
+
+    /// Makes the scan add each batch to a key filter, if there is one.
+    pub fn with_filter(self, filter: Option<FilterBuilder>) -> Self {
+        Self { filter, ..self }
     }
 
     /// Scans the next chunk. Returns how many of its bytes are in compressed batches.
@@ -111,6 +120,7 @@ impl LogScanner {
                 Some(self.remaining_offsets.end)
             },
             transactions: self.transactions.finish(),
+            filter: self.filter,
             seek_points: self.seek_points,
             offset_index,
             time_index,
@@ -135,6 +145,7 @@ impl LogScanner {
                 self.precompressed += if partial.header.codec() == 0 { 0 } else { chunk.len() };
                 if is_marker(&partial.header) && partial.header.size <= MAX_MARKER_BYTES
                     || partial.header.hides_record_times()
+                    || self.filter.is_some()
                 {
                     self.buffered.extend(chunk);
                 }
@@ -165,7 +176,7 @@ impl LogScanner {
     }
 
     /// Adds a batch whose CRC is verified to the scan's results. `batch` must hold the whole batch if it is a
-    /// transaction marker, or if its header has no timestamp. Otherwise `batch` needs to hold only the header.
+    /// transaction marker, if its header has no timestamp, or if a filter is built. Otherwise the header is enough.
     fn accept(&mut self, header: &Header, batch: &[u8]) -> Result<()> {
         // The CRC does not cover a batch's base offset, so only this check of the order can detect a corrupt offset.
         let Range { start, end } = self.remaining_offsets;
@@ -183,6 +194,9 @@ impl LogScanner {
             }
         } else if header.is_transactional() {
             self.transactions.add_records(header.producer_id, header.base_offset);
+        }
+        if let Some(filter) = &mut self.filter {
+            filter.add_batch(header, batch);
         }
         let position = self.batch_position;
         if self.seek_points.last().is_none_or(|last| position - last.position >= SEEK_INTERVAL_BYTES) {

@@ -72,6 +72,11 @@ impl StoredMeta {
         frame(&body)
     }
 
+    /// Returns the name under which the segment's encryption key is configured, or else its stored name.
+    pub fn configured_key_name<'a>(&'a self, keys: &'a Keyring) -> Option<&'a str> {
+        self.wrapped_key.as_ref().map(|wrapped| keys.name_for(wrapped).unwrap_or(&wrapped.key_name))
+    }
+
     /// Verifies and parses a `.meta` object.
     pub fn decode(bytes: &Bytes) -> Result<Self> {
         Self::from_body(unframe(bytes)?).map_err(|error| error.with_kind(Kind::DataLoss).context("corrupt"))

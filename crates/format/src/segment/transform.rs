@@ -24,11 +24,11 @@ pub(super) enum EncryptedPart {
     Contents,
 }
 
-/// Encrypts and decrypts the parts of one segment with its data key.
+/// Encrypts and decrypts the parts of one segment or filter with its data key.
 #[derive(Debug)]
 pub(super) struct Cipher {
     key: LessSafeKey,
-    /// The associated data, which identifies the segment.
+    /// The associated data, which identifies the segment or the filter.
     segment: String,
 }
 
@@ -36,6 +36,10 @@ impl Cipher {
     pub fn new(data_key: &SecretKey, partition: &PartitionId, key: &SegmentKey, size: u64) -> Result<Self> {
         let segment =
             format!("{}/{}/{}/{}/{size}", partition.topic, partition.topic_id.hex(), partition.number, key.prefix());
+        Self::with_associated_data(data_key, segment)
+    }
+
+    pub fn with_associated_data(data_key: &SecretKey, segment: String) -> Result<Self> {
         Ok(Self {
             key: LessSafeKey::new(UnboundKey::new(&AES_256_GCM, &data_key.0[..]).map_err(library_failed)?),
             segment,
@@ -51,7 +55,7 @@ impl Cipher {
         Nonce::assume_unique_for_key(nonce)
     }
 
-    fn encrypt(&self, part: EncryptedPart, mut bytes: Vec<u8>) -> Result<Vec<u8>> {
+    pub fn encrypt(&self, part: EncryptedPart, mut bytes: Vec<u8>) -> Result<Vec<u8>> {
         bytes.reserve_exact(TAG_BYTES);
         self.key
             .seal_in_place_append_tag(Self::nonce(part), Aad::from(&self.segment), &mut bytes)

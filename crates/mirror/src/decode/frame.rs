@@ -13,7 +13,9 @@ const MAX_INDEXES: u64 = 100;
 /// The key or the value of a record. Each has its own schema.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Part {
+    /// The record's key.
     Key,
+    /// The record's value.
     Value,
 }
 

@@ -13,6 +13,7 @@ mod json;
 mod limits;
 mod protobuf;
 mod registry;
+mod to_json;
 
 use std::{
     collections::{HashMap, hash_map::Entry},
@@ -32,6 +33,7 @@ pub use self::{
     frame::Part,
     json::stored_json,
     registry::Registry,
+    to_json::JsonConverter,
 };
 use self::{
     envelope::InlineSchemas,

@@ -379,7 +379,7 @@ impl RecordSource {
         }
         let next = fetched.next_offset.min(end);
         extent.read_epochs.record_history(&lineage.history, offset..next);
-        let is_wanted = |FetchedBatch { batch, is_aborted }: &FetchedBatch| {
+        let is_wanted = |FetchedBatch { batch, is_aborted, .. }: &FetchedBatch| {
             !is_aborted && !batch.header.is_control() && batch.header.base_offset < end
         };
         Ok(ReadResult::Batches {

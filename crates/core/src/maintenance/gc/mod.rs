@@ -9,6 +9,7 @@
 //! only leaves garbage for the next run.
 
 mod collect;
+mod filters;
 mod scan;
 mod topics;
 

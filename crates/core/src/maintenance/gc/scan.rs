@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use bytes::Bytes;
 use coldlog_common::{
-    error::{Result, bail},
+    error::{Context, Result, bail},
     runtime,
 };
 use coldlog_format::{
@@ -17,8 +17,10 @@ use coldlog_format::{
 use coldlog_store::UnfinishedUpload;
 use futures::{StreamExt, TryStreamExt, stream};
 
+use super::filters::filter_garbage;
 use crate::{
     index::{DataObject, Index, IndexView, Inventory},
+    key_filter::{FilterListing, ListedFilter, rewrite_filter},
     maintenance::{
         delete::{delete_all, is_kept, remove_copy, remove_replaced, write_tombstone},
         repair::{AccountedOffsets, is_deleted, read_entry, was_retried},
@@ -38,7 +40,7 @@ pub struct Garbage {
     pub key: String,
     /// A short phrase that explains why it is not needed. It appears in the JSON output.
     pub reason: &'static str,
-    removal: Removal,
+    pub(super) removal: Removal,
 }
 
 impl Garbage {
@@ -60,7 +62,7 @@ impl Garbage {
 
 /// The steps that remove one piece of garbage.
 #[derive(Debug)]
-enum Removal {
+pub(super) enum Removal {
     /// Deletes the object.
     Object,
     /// Deletes a plain log start, `start-<offset>`. Its companion `start-<offset>-<epoch>` is rewritten first, so that
@@ -77,6 +79,10 @@ enum Removal {
     Replaced { partition: PartitionId, copy: Entry, replacement: Entry },
     /// Deletes a live segment: writes its tombstone, and then removes its copies.
     Segment(PartitionId, Entry),
+    /// Deletes a key filter.
+    Filter(PartitionId, ListedFilter),
+    /// Replaces a key filter with one that lacks the deleted segments.
+    FromFilter(PartitionId, ListedFilter),
 }
 
 /// The result of scanning one partition.
@@ -109,7 +115,13 @@ pub struct GarbageCollector<'a> {
 impl GarbageCollector<'_> {
     /// Finds the garbage of one partition. Fails if the partition's index is lost.
     pub(in crate::maintenance) async fn scan(&self, id: &PartitionId) -> Result<PartitionScan> {
-        let inventory = self.index.archive.objects.inventory(id).await?;
+        let archive = &self.index.archive;
+        let mut stores = BTreeSet::new();
+        for named in archive.setup.current().stores().cloned().collect::<Vec<_>>() {
+            stores.insert(archive.stores.identify(&named).await.context(format_args!("store `{}`", named.name))?);
+        }
+        let filters = FilterListing::of(archive, id, stores).await?;
+        let inventory = archive.objects.inventory(id).await?;
         if inventory.is_index_lost() {
             bail!(
                 Refused,
@@ -121,6 +133,7 @@ impl GarbageCollector<'_> {
         self.scan_all_unindexed(&inventory, &mut scan).await?;
         self.scan_tombstones(&inventory, &mut scan.garbage);
         self.scan_superseded_facts(&inventory, &mut scan.garbage).await?;
+        scan.garbage.extend(filter_garbage(&self.index.partition(id), filters, &inventory.view).await?);
         Ok(scan)
     }
 
@@ -174,6 +187,8 @@ impl GarbageCollector<'_> {
                 let keys = group.iter().filter_map(Garbage::live_segment).collect();
                 delete_all(archive, &partition(id), keys, DeleteReason::Trimmed).await
             }
+            Removal::Filter(id, filter) => filter.delete(&partition(id), false).await,
+            Removal::FromFilter(id, filter) => rewrite_filter(&partition(id), *filter).await,
         }
     }
 

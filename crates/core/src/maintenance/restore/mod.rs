@@ -96,7 +96,7 @@ pub async fn restore(
 
 impl PartitionWriter {
     fn append(&mut self, batches: Vec<FetchedBatch>, mut starts_segment: bool) -> Result<()> {
-        for FetchedBatch { batch: Batch { mut header, mut bytes }, is_aborted: aborted } in batches {
+        for FetchedBatch { batch: Batch { mut header, mut bytes }, is_aborted: aborted, .. } in batches {
             if self.is_for_new_topic {
                 (header, bytes) = rewrite::for_new_cluster(header, bytes)?;
             }
